@@ -1,0 +1,29 @@
+"""Run vLLM's GPU model runner without Triton, on `kernels.runner`."""
+
+from functools import cache
+
+from vllm.platforms import current_platform
+from vllm.triton_utils import triton
+from vllm.triton_utils.dispatcher import register_kernels
+from vllm.utils.math_utils import next_power_of_2
+from vllm.v1.worker.cpu.buffer_utils import UvaBuffer
+from vllm.v1.worker.gpu import buffer_utils
+
+from platform_plugins.engine.runner_kernels.launchers import LAUNCHERS
+from platform_plugins.engine.runner_kernels.methods import METHODS
+
+
+@cache
+def register_runner_kernels() -> None:
+    """Replace the runner's Triton kernels. Call it before building the runner."""
+    register_kernels(LAUNCHERS)
+    # register_kernels would wrap these in an object that does not bind `self`.
+    for (owner, name), method in METHODS.items():
+        setattr(owner, name, method)
+
+    # Launchers size their blocks with this, and vLLM's stand-in for Triton lacks it.
+    if not hasattr(triton, "next_power_of_2"):
+        triton.next_power_of_2 = next_power_of_2
+    # The stock buffer needs pinned memory; vLLM swaps it only if it has Triton.
+    if current_platform.device_type == "cpu":
+        buffer_utils.UvaBuffer = UvaBuffer

@@ -1,0 +1,162 @@
+"""The module attributes of vLLM to replace, by qualified name.
+
+Where a kernel has a launcher of its own, the launcher is replaced. The functions here
+adapt the kernels that vLLM launches from inside longer code, dropping their strides
+and block sizes.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
+from vllm.v1.worker.gpu.sample.output import MAX_COMPACT_SUPPORT
+
+from platform_plugins.kernels.runner import (
+    input_batch,
+    logits_processing,
+    logprobs,
+    sampling,
+    staged_writes,
+)
+from platform_plugins.kernels.runner.host import on_host, rows_covering
+
+
+def _apply_write(
+    output: Tensor,
+    _stride: int,
+    indices: Tensor,
+    starts: Tensor,
+    contents: Tensor,
+    cu_lens: Tensor,
+    _group_ids: None,
+    **_launch: Any,
+) -> None:
+    staged_writes.apply_write(output, indices, starts, contents, cu_lens)
+
+
+def _apply_grammar_bitmask(
+    logits: Tensor,
+    _logits_stride: int,
+    mapping: Tensor,
+    cu_num_logits: Tensor,
+    bitmask: Tensor,
+    _bitmask_stride: int,
+    _vocab_size: int,
+    **launch: Any,
+) -> None:
+    logits_processing.apply_grammar_bitmask(
+        logits, mapping, cu_num_logits, bitmask, launch["MASK_STRIDE"]
+    )
+
+
+def _ranks(
+    output: Tensor,
+    logits: Tensor,
+    _stride: int,
+    token_ids: Tensor,
+    _vocab_size: int,
+    **_launch: Any,
+) -> None:
+    output.copy_(logprobs.compute_ranks(logits, token_ids))
+
+
+def _fill_logprob_token_ids(
+    out_token_ids: Tensor,
+    _out_token_ids_stride: int,
+    out_valid: Tensor,
+    _out_valid_stride: int,
+    sampled_token_ids: Tensor,
+    topk_token_ids: Tensor,
+    _topk_stride: int,
+    expanded_idx_mapping: Tensor,
+    num_requested: Tensor,
+    requested_token_ids: Tensor,
+    _requested_stride: int,
+    **launch: Any,
+) -> None:
+    logprobs.fill_logprob_token_ids(
+        out_token_ids,
+        out_valid,
+        sampled_token_ids,
+        topk_token_ids,
+        launch["NUM_TOPK"],
+        expanded_idx_mapping,
+        num_requested,
+        requested_token_ids,
+    )
+
+
+def _compact_sampling_mask(
+    logits: Tensor,
+    cu_num_logits: Tensor,
+    num_sampled_tokens: Tensor,
+    max_num_kept: int,
+    rows_per_request: int,
+) -> tuple[Tensor, Tensor, Tensor]:
+    max_num_kept = min(max_num_kept, logits.shape[1], MAX_COMPACT_SUPPORT)
+    return logprobs.compact_sampling_mask(
+        logits, cu_num_logits, num_sampled_tokens, max_num_kept, rows_per_request
+    )
+
+
+def _apply_top_k_top_p(
+    logits: Tensor, k: Tensor | None, p: Tensor | None, has_topp_only_rows: bool = True
+) -> Tensor:
+    # vLLM would choose Triton if it is importable, and on Arm a C++ operator that
+    # only its CPU build has.
+    if p is None:
+        masked: Tensor = apply_top_k_top_p_pytorch(logits, k, None, on_host(logits))
+        return masked
+    # Top-p sorts the vocabulary, so spare the rows that ask for neither.
+    rows = rows_covering(p < 1 if k is None else (p < 1) | (k < logits.shape[1]))
+    k = None if k is None else k[rows]
+    logits[rows] = apply_top_k_top_p_pytorch(logits[rows], k, p[rows])
+    return logits
+
+
+_RUNNER: dict[str, dict[str, Callable[..., Any]]] = {
+    "buffer_utils": {"_apply_write_kernel": _apply_write},
+    "input_batch": {
+        "prepare_prefill_inputs": input_batch.prepare_prefill_inputs,
+        "prepare_pos_seq_lens": input_batch.prepare_pos_seq_lens,
+        "combine_sampled_and_draft_tokens": (
+            input_batch.combine_sampled_and_draft_tokens
+        ),
+        "expand_idx_mapping": input_batch.expand_idx_mapping,
+        "get_num_sampled_and_rejected": input_batch.get_num_sampled_and_rejected,
+        "post_update": input_batch.post_update,
+        "post_update_num_computed_tokens": input_batch.post_update_num_computed_tokens,
+    },
+    "metrics.logits": {"get_num_nans": sampling.get_num_nans},
+    "sample.bad_words": {"apply_bad_words": logits_processing.apply_bad_words},
+    "sample.gumbel": {
+        "apply_temperature": sampling.apply_temperature,
+        "gumbel_sample": sampling.gumbel_sample,
+    },
+    "sample.logit_bias": {"apply_logit_bias": logits_processing.apply_logit_bias},
+    "sample.logprob": {
+        "compute_token_logprobs": logprobs.compute_token_logprobs,
+        "_ranks_kernel": _ranks,
+        "_fill_logprob_token_ids_kernel": _fill_logprob_token_ids,
+    },
+    "sample.min_p": {"apply_min_p": sampling.apply_min_p},
+    "sample.output": {"_compact_sampling_mask_triton": _compact_sampling_mask},
+    "sample.penalties": {
+        "apply_penalties": logits_processing.apply_penalties,
+        "bincount": logits_processing.bincount,
+    },
+    "sample.prompt_logprob": {
+        "get_prompt_logprobs_token_ids": logprobs.get_prompt_logprobs_token_ids
+    },
+    "structured_outputs": {"_apply_grammar_bitmask_kernel": _apply_grammar_bitmask},
+}
+
+LAUNCHERS: dict[str, Callable[..., Any]] = {
+    "vllm.v1.sample.ops.topk_topp_sampler.apply_top_k_top_p": _apply_top_k_top_p,
+    **{
+        f"vllm.v1.worker.gpu.{module}.{name}": function
+        for module, functions in _RUNNER.items()
+        for name, function in functions.items()
+    },
+}

@@ -1,0 +1,127 @@
+"""The methods of vLLM to replace, by class and name.
+
+Their kernels take tables of raw addresses, or need sizes that only the object knows.
+PyTorch cannot follow a device address, so these go back to the tensors behind them.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.v1.kv_cache_interface import AttentionSpec
+from vllm.v1.worker.gpu.block_table import BlockTables
+from vllm.v1.worker.gpu.buffer_utils import FusedStagedWriter, StagedWriteTensor
+from vllm.v1.worker.utils import AttentionGroup, KVBlockZeroer
+
+from platform_plugins.kernels.runner import block_tables
+
+
+def _apply_fused_writes(
+    self: FusedStagedWriter,
+    tensors: Sequence[StagedWriteTensor],
+    output_ptrs: Tensor,
+    output_strides: Tensor,
+) -> None:
+    for tensor in tensors:
+        tensor.apply_write()
+
+
+def _gather_block_tables(
+    self: BlockTables,
+    idx_mapping: Tensor,
+    num_reqs_padded: int,
+    out: Sequence[Tensor] | None = None,
+    out_ptrs: Tensor | None = None,
+    num_computed_tokens: Tensor | None = None,
+) -> tuple[Tensor, ...]:
+    num_rows = num_reqs_padded
+    if out is None:
+        out = self.input_block_tables
+        num_rows = max(num_rows, self._num_dirty_rows)
+        self._num_dirty_rows = idx_mapping.shape[0]
+    for group, table in enumerate(self.block_tables):
+        first_block = None
+        reach = self._sliding_window_reach[group]
+        if reach > 0 and num_computed_tokens is not None:
+            first_block = block_tables.first_block_in_window(
+                num_computed_tokens, idx_mapping, reach, self.block_sizes[group]
+            )
+        block_tables.gather_block_table(
+            out[group][:num_rows],
+            table.gpu,
+            idx_mapping,
+            self.num_blocks.gpu[group],
+            int(self.num_blocks.np[group].max()),
+            first_block,
+        )
+    return tuple(table[:num_reqs_padded] for table in out)
+
+
+def _compute_slot_mappings(
+    self: BlockTables,
+    idx_mapping: Tensor,
+    query_start_loc: Tensor,
+    positions: Tensor,
+    num_tokens_padded: int,
+    out: Tensor | None = None,
+) -> Tensor:
+    if self.cp_size > 1:
+        raise NotImplementedError("Context parallelism needs Triton.")
+    slot_mappings: Tensor = self.slot_mappings if out is None else out
+    slot_mappings.fill_(block_tables.PAD_SLOT_ID)
+    positions = positions[:num_tokens_padded]
+    num_tokens = positions.shape[0]
+    requests = block_tables.token_requests(idx_mapping, query_start_loc, num_tokens)
+    for group, table in enumerate(self.block_tables):
+        if self._slot_mapping_enabled[group]:
+            slot_mappings[group, :num_tokens] = block_tables.compute_slot_mapping(
+                table.gpu, self.block_sizes[group], requests, positions
+            )
+    return slot_mappings[:, :num_tokens_padded]
+
+
+def _init_zeroer(
+    self: KVBlockZeroer,
+    device: torch.device,
+    attn_groups_iter: Iterable[AttentionGroup],
+    kernel_block_sizes: list[int],
+    static_forward_context: dict[str, Any],
+    num_blocks: int,
+    runner_only_attn_layers: set[str] | None = None,
+) -> None:
+    # Keyed by view, since layers that share a cache need it zeroed only once.
+    caches: dict[tuple[object, ...], Tensor] = {}
+    for group in attn_groups_iter:
+        if not isinstance(group.kv_cache_spec, AttentionSpec):
+            continue
+        if group.kv_cache_group_id >= len(kernel_block_sizes):
+            continue
+        for name in set(group.layer_names) - (runner_only_attn_layers or set()):
+            cache = static_forward_context[name].kv_cache
+            if not isinstance(cache, Tensor) or cache.device.type != device.type:
+                continue
+            if group.kernel_block_stride:
+                cache = group.map_kv_cache_to_manager_blocks(cache, num_blocks)
+            view = (cache.data_ptr(), cache.dtype, cache.shape, cache.stride())
+            # One of the scheduler's blocks may be several of the kernel's.
+            caches[view] = cache.unflatten(0, (num_blocks, -1))
+    self.device = device
+    self.kv_caches = list(caches.values())
+
+
+def _zero_block_ids(self: KVBlockZeroer, block_ids: list[int]) -> None:
+    if not block_ids:
+        return
+    index = torch.tensor(block_ids, device="cpu").to(self.device, non_blocking=True)
+    for cache in self.kv_caches:
+        block_tables.zero_blocks(cache, index)
+
+
+METHODS: dict[tuple[type, str], Callable[..., Any]] = {
+    (FusedStagedWriter, "apply"): _apply_fused_writes,
+    (BlockTables, "gather_block_tables"): _gather_block_tables,
+    (BlockTables, "compute_slot_mappings"): _compute_slot_mappings,
+    (KVBlockZeroer, "__init__"): _init_zeroer,
+    (KVBlockZeroer, "zero_block_ids"): _zero_block_ids,
+}

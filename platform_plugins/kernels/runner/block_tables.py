@@ -1,0 +1,68 @@
+"""Block tables and slot mappings of one KV cache group, and zeroing of its blocks."""
+
+import torch
+from torch import Tensor
+
+from platform_plugins.kernels.runner.indexing import arange, locate, read_rows
+
+PAD_SLOT_ID = -1
+
+
+def gather_block_table(
+    out: Tensor,
+    block_table: Tensor,
+    idx_mapping: Tensor,
+    num_blocks: Tensor,
+    max_num_blocks: int,
+    first_block: Tensor | None,
+) -> None:
+    """Copy the batch's rows of `block_table` to `out` and zero its other rows.
+
+    `num_blocks` is `[max_num_reqs]`, and no entry exceeds `max_num_blocks`. Columns
+    from there on are left alone. Before that, those past a request's last block or
+    below its `first_block` (`[num_reqs]`) name the null block.
+    """
+    num_reqs = idx_mapping.shape[0]
+    column = arange(max_num_blocks, out)
+    live = column < num_blocks[idx_mapping].unsqueeze(1)
+    if first_block is not None:
+        live &= column >= first_block.unsqueeze(1)
+    out[:num_reqs, :max_num_blocks] = block_table[idx_mapping, :max_num_blocks] * live
+    if out.shape[0] > num_reqs:
+        out[num_reqs:] = 0
+
+
+def first_block_in_window(
+    num_computed_tokens: Tensor, idx_mapping: Tensor, reach: int, block_size: int
+) -> Tensor:
+    """`[num_reqs]`: the first block that a sliding window lets this step read."""
+    return (num_computed_tokens[idx_mapping] - reach).clamp_(min=0) // block_size
+
+
+def token_requests(
+    idx_mapping: Tensor, query_start_loc: Tensor, num_tokens: int
+) -> Tensor:
+    """`[num_tokens]`: each token's request state, or -1 for padding."""
+    num_reqs = idx_mapping.shape[0]
+    if num_tokens == num_reqs:
+        return idx_mapping
+    row, _ = locate(query_start_loc[: num_reqs + 1], num_tokens)
+    is_padding = arange(num_tokens, row) >= query_start_loc[num_reqs]
+    return idx_mapping[row].masked_fill_(is_padding, -1)
+
+
+def compute_slot_mapping(
+    block_table: Tensor, block_size: int, requests: Tensor, positions: Tensor
+) -> Tensor:
+    """`[num_tokens]` int64 cache slots, given `token_requests` and positions."""
+    block = read_rows(block_table, requests.clamp(min=0), positions // block_size)
+    slots = torch.add(positions % block_size, block, alpha=block_size)
+    return slots.masked_fill_(requests < 0, PAD_SLOT_ID)
+
+
+def zero_blocks(kv_cache: Tensor, block_ids: Tensor) -> None:
+    """Zero whole blocks of a `[num_blocks, ...]` cache with any strides."""
+    if kv_cache.element_size() == 1:
+        # index_fill_ has no float8 kernel.
+        kv_cache = kv_cache.view(torch.uint8)
+    kv_cache.index_fill_(0, block_ids, 0)

@@ -1,0 +1,66 @@
+"""The counter-based random numbers of vLLM's samplers, bit for bit.
+
+PyTorch has little unsigned arithmetic, so MurmurHash3 runs on int32: sums and products
+wrap to the same bits, and right shifts are masked to drop the sign.
+"""
+
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+# Starts the hash that supplies the upper half of a float64 draw.
+_HIGH_WORD_DOMAIN = 0x9E3779B9
+
+
+def _signed(word: int) -> int:
+    return word - (1 << 32) if word >> 31 else word
+
+
+def _shift_right(x: Tensor, bits: int) -> Tensor:
+    return (x >> bits).bitwise_and_((1 << (32 - bits)) - 1)
+
+
+def _rotate_left(x: Tensor, bits: int) -> Tensor:
+    return _shift_right(x, 32 - bits).bitwise_or_(x << bits)
+
+
+def _scramble(words: Tensor) -> Tensor:
+    return _rotate_left(words.int() * _signed(0xCC9E2D51), 15).mul_(0x1B873593)
+
+
+def _stir(rotated: Tensor) -> Tensor:
+    return rotated.mul_(5).add_(_signed(0xE6546B64))
+
+
+@lru_cache(maxsize=4)
+def _token_words(vocab_size: int, device: torch.device) -> Tensor:
+    # Rotation distributes over xor, so the tokens' share of it is done once.
+    return _rotate_left(_scramble(torch.arange(vocab_size, device=device)), 13)
+
+
+def _murmur3(seed: Tensor, pos: Tensor, vocab_size: int, domain: int = 0) -> Tensor:
+    """`[n, vocab_size]` int32 hashes of the 16 bytes (seed, pos, token id)."""
+    state = torch.full_like(seed, _signed(domain), dtype=torch.int32)
+    for word in _scramble(torch.stack((seed, seed >> 32, pos.long()))):
+        state = _stir(_rotate_left(state ^ word, 13))
+    x = _rotate_left(state, 13).unsqueeze(1) ^ _token_words(vocab_size, seed.device)
+    x = _stir(x).bitwise_xor_(16)
+    x.bitwise_xor_(_shift_right(x, 16)).mul_(_signed(0x85EBCA6B))
+    x.bitwise_xor_(_shift_right(x, 13)).mul_(_signed(0xC2B2AE35))
+    return x.bitwise_xor_(_shift_right(x, 16))
+
+
+def gumbel_noise(seed: Tensor, pos: Tensor, vocab_size: int, use_fp64: bool) -> Tensor:
+    """Finite `[n, vocab_size]` Gumbel noise for `[n]` int64 seeds and positions."""
+    bits = _murmur3(seed, pos, vocab_size)
+    if use_fp64:
+        high = _murmur3(seed, pos, vocab_size, _HIGH_WORD_DOMAIN).long() & 0xFFFFFFFF
+        uniform = ((high << 21) | _shift_right(bits, 11)).double()
+        uniform.add_(0.5).mul_(2.0**-53).clamp_(max=1 - 2.0**-53)
+        return uniform.log_().neg_().log_().neg_()
+    # Each half converts exactly, so the draws near 0, which win, keep all 32 bits.
+    high = _shift_right(bits, 16).float()
+    uniform = bits.bitwise_and_(0xFFFF).float().add_(0.5).add_(high, alpha=2.0**16)
+    negated = uniform.mul_(-(2.0**-32)).clamp_(min=2.0**-24 - 1)
+    return negated.log1p_().neg_().log_().neg_()
