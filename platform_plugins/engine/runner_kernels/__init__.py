@@ -8,6 +8,7 @@ from vllm.triton_utils.dispatcher import register_kernels
 from vllm.utils.math_utils import next_power_of_2
 from vllm.v1.worker.cpu.buffer_utils import UvaBuffer
 from vllm.v1.worker.gpu import buffer_utils
+from vllm.v1.worker.gpu.spec_decode.ngram import speculator as ngram
 
 from platform_plugins.engine.runner_kernels.launchers import LAUNCHERS
 from platform_plugins.engine.runner_kernels.methods import METHODS
@@ -24,6 +25,8 @@ def register_runner_kernels() -> None:
     # Launchers size their blocks with this, and vLLM's stand-in for Triton lacks it.
     if not hasattr(triton, "next_power_of_2"):
         triton.next_power_of_2 = next_power_of_2
+    # Its constructor insists on Triton, which only the replaced `propose` used.
+    ngram.HAS_TRITON = True
     # The stock buffer needs pinned memory; vLLM swaps it only if it has Triton.
     if current_platform.device_type == "cpu":
         buffer_utils.UvaBuffer = UvaBuffer

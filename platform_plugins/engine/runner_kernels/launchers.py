@@ -13,10 +13,12 @@ from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
 from vllm.v1.worker.gpu.sample.output import MAX_COMPACT_SUPPORT
 
 from platform_plugins.kernels.runner import (
+    forced_tokens,
     input_batch,
     logits_processing,
     logprobs,
     sampling,
+    speculation,
     staged_writes,
 )
 from platform_plugins.kernels.runner.host import on_host, rows_covering
@@ -115,6 +117,63 @@ def _apply_top_k_top_p(
     return logits
 
 
+def _flatten_sampled(
+    output: Tensor,
+    sampled: Tensor,
+    _stride: int,
+    num_sampled: Tensor,
+    cu_num_logits: Tensor,
+    **_launch: Any,
+) -> None:
+    output.copy_(
+        speculation.flatten_sampled(sampled, num_sampled, cu_num_logits, len(output))
+    )
+
+
+def _rejection_sample(
+    target_logits: Tensor,
+    draft_logits_cache: object | None,
+    draft_sampled: Tensor,
+    cu_num_logits: Tensor,
+    pos: Tensor,
+    idx_mapping: Tensor,
+    expanded_idx_mapping: Tensor,
+    expanded_local_pos: Tensor,
+    temperature: Tensor,
+    seed: Tensor,
+    num_speculative_steps: int,
+    synthetic_conditional_rates: Tensor | None = None,
+    use_fp64: bool = False,
+    use_block_verification: bool = False,
+    *,
+    watermark_key: int | None = None,
+    fly_window_size: int = 0,
+    **_tuning: Any,
+) -> tuple[Tensor, Tensor]:
+    unsupported = {
+        "draft_sample_method='probabilistic'": draft_logits_cache is not None,
+        "rejection_sample_method='synthetic'": synthetic_conditional_rates is not None,
+        "rejection_sample_method='block'": use_block_verification,
+        "rejection_sample_method='fly'": fly_window_size > 0,
+        "watermarking": watermark_key is not None,
+    }
+    for feature, is_used in unsupported.items():
+        if is_used:
+            raise NotImplementedError(f"Speculation with {feature} needs Triton.")
+    return speculation.rejection_sample(
+        target_logits,
+        draft_sampled,
+        cu_num_logits,
+        pos,
+        idx_mapping,
+        expanded_idx_mapping,
+        temperature,
+        seed,
+        num_speculative_steps,
+        use_fp64,
+    )
+
+
 _RUNNER: dict[str, dict[str, Callable[..., Any]]] = {
     "buffer_utils": {"_apply_write_kernel": _apply_write},
     "input_batch": {
@@ -149,6 +208,18 @@ _RUNNER: dict[str, dict[str, Callable[..., Any]]] = {
     "sample.prompt_logprob": {
         "get_prompt_logprobs_token_ids": logprobs.get_prompt_logprobs_token_ids
     },
+    "sample.thinking_budget": {
+        "apply_thinking_budget": forced_tokens.apply_thinking_budget
+    },
+    "sample.trace_replay": {
+        "apply_trace_tokens": forced_tokens.apply_trace_tokens,
+        "apply_trace_tokens_to_verified": forced_tokens.apply_trace_tokens_to_verified,
+    },
+    "spec_decode.rejection_sampler": {
+        "gather_draft_sampled": speculation.gather_draft_sampled,
+        "_flatten_sampled_kernel": _flatten_sampled,
+    },
+    "spec_decode.rejection_sampler_utils": {"rejection_sample": _rejection_sample},
     "structured_outputs": {"_apply_grammar_bitmask_kernel": _apply_grammar_bitmask},
 }
 

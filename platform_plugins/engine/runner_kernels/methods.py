@@ -12,9 +12,13 @@ from torch import Tensor
 from vllm.v1.kv_cache_interface import AttentionSpec
 from vllm.v1.worker.gpu.block_table import BlockTables
 from vllm.v1.worker.gpu.buffer_utils import FusedStagedWriter, StagedWriteTensor
+from vllm.v1.worker.gpu.input_batch import InputBatch
+from vllm.v1.worker.gpu.mm.rope import RopeState
+from vllm.v1.worker.gpu.model_states.prompt_embeds import PromptEmbedsState
+from vllm.v1.worker.gpu.spec_decode.ngram.speculator import NgramGPUSpeculator
 from vllm.v1.worker.utils import AttentionGroup, KVBlockZeroer
 
-from platform_plugins.kernels.runner import block_tables
+from platform_plugins.kernels.runner import block_tables, model_inputs, speculation
 
 
 def _apply_fused_writes(
@@ -118,10 +122,83 @@ def _zero_block_ids(self: KVBlockZeroer, block_ids: list[int]) -> None:
         block_tables.zero_blocks(cache, index)
 
 
+def _prepare_rope_positions(
+    self: RopeState,
+    idx_mapping: Tensor,
+    query_start_loc: Tensor,
+    prefill_lens: Tensor,
+    input_positions: Tensor,
+) -> None:
+    model_inputs.prepare_rope_positions(
+        self.positions,
+        self.prefill_positions.gpu,
+        self.prefill_delta.gpu,
+        idx_mapping,
+        query_start_loc,
+        prefill_lens,
+        input_positions,
+    )
+
+
+def _apply_prompt_embeds(
+    self: PromptEmbedsState,
+    input_batch: InputBatch,
+    num_computed_tokens: Tensor,
+    inputs_embeds: Tensor,
+) -> None:
+    if not self.gpu_tensors:
+        return
+    # Each prompt is a tensor of its own, so it takes one copy per prefill chunk.
+    # The host's count of computed tokens is exact until a request starts decoding.
+    computed = input_batch.num_computed_tokens_np
+    pending = computed < self.embeds_lens.np[input_batch.idx_mapping_np]
+    for i in pending.nonzero()[0]:
+        start, end = input_batch.query_start_loc_np[i : i + 2]
+        embeds, is_token_id = self.gpu_tensors[input_batch.req_ids[i]]
+        model_inputs.overlay_prompt_embeds(
+            inputs_embeds[start:end], embeds, is_token_id, int(computed[i])
+        )
+
+
+def _propose_ngrams(
+    self: NgramGPUSpeculator,
+    input_batch: InputBatch,
+    attn_metadata: object,
+    slot_mappings: object,
+    last_hidden_states: object,
+    aux_hidden_states: object,
+    num_sampled: Tensor,
+    num_rejected: Tensor,
+    last_sampled: Tensor,
+    *_unused: object,
+    dummy_run: bool = False,
+    **_unused_keywords: object,
+) -> Tensor:
+    drafts: Tensor = self.drafts[: input_batch.num_reqs]
+    if dummy_run:
+        return drafts
+    # A request that sampled is at most one token longer than what it just ran.
+    width = int(input_batch.seq_lens_cpu_upper_bound.numpy().max()) + 1
+    proposed = speculation.propose_ngram_drafts(
+        self.req_states.all_token_ids.gpu[:, :width],
+        input_batch.idx_mapping,
+        self.req_states.total_len.gpu,
+        num_sampled,
+        last_sampled,
+        self.min_n,
+        self.max_n,
+        self.num_speculative_steps,
+    )
+    return drafts.copy_(proposed)
+
+
 METHODS: dict[tuple[type, str], Callable[..., Any]] = {
     (FusedStagedWriter, "apply"): _apply_fused_writes,
     (BlockTables, "gather_block_tables"): _gather_block_tables,
     (BlockTables, "compute_slot_mappings"): _compute_slot_mappings,
     (KVBlockZeroer, "__init__"): _init_zeroer,
     (KVBlockZeroer, "zero_block_ids"): _zero_block_ids,
+    (RopeState, "prepare_positions"): _prepare_rope_positions,
+    (PromptEmbedsState, "apply"): _apply_prompt_embeds,
+    (NgramGPUSpeculator, "propose"): _propose_ngrams,
 }

@@ -107,7 +107,9 @@ def combine_sampled_and_draft_tokens(
         write = num_generated[row] >= torch.where(is_draft, 1, from_end)
         tokens = tokens[row]
         if draft_tokens.shape[1] > 0:
-            drafts = read_rows(draft_tokens, idx_mapping[row], draft)
+            # The runner stores -1 for a draft that was not proposed. An embedding
+            # raises on that, while token 0 is just a draft that will be rejected.
+            drafts = read_rows(draft_tokens, idx_mapping[row], draft).clamp_(min=0)
             tokens = torch.where(is_draft, drafts, tokens)
 
     input_ids[logits_indices] = torch.where(

@@ -11,6 +11,8 @@ from torch import Tensor
 
 # Starts the hash that supplies the upper half of a float64 draw.
 _HIGH_WORD_DOMAIN = 0x9E3779B9
+# The largest float32 that keeps every int32 below 1.
+_PHILOX_SCALE = (1 - 2.0**-24) * 2.0**-31
 
 
 def _signed(word: int) -> int:
@@ -64,3 +66,25 @@ def gumbel_noise(seed: Tensor, pos: Tensor, vocab_size: int, use_fp64: bool) -> 
     uniform = bits.bitwise_and_(0xFFFF).float().add_(0.5).add_(high, alpha=2.0**16)
     negated = uniform.mul_(-(2.0**-32)).clamp_(min=2.0**-24 - 1)
     return negated.log1p_().neg_().log_().neg_()
+
+
+def philox_uniform(seed: Tensor, pos: Tensor) -> Tensor:
+    """`[n]` float32 in (0, 1): Triton's `rand(seed, pos)`, which is Philox-4x32-10.
+
+    Its 32-bit words are held in int64, where the full products fit.
+    """
+    low = 0xFFFFFFFF
+    # Each round treats two halves of the counter alike, so they are stacked.
+    zero = torch.zeros_like(seed)
+    key = torch.stack((seed, seed >> 32))
+    even = torch.stack((pos & low, zero))
+    odd = torch.stack((pos >> 32, zero))
+    multiplier = torch.stack((zero + 0xCD9E8D57, zero + 0xD2511F53))
+    key_step = torch.stack((zero + 0x9E3779B9, zero + 0xBB67AE85))
+    for _ in range(10):
+        product = even.flip(0).mul_(multiplier)
+        even = (product >> 32).bitwise_xor_(odd).bitwise_xor_(key).bitwise_and_(low)
+        odd = product
+        key += key_step
+    word = even[0].int()
+    return torch.maximum(word, ~word).clamp_(min=1) * _PHILOX_SCALE
