@@ -21,7 +21,7 @@ from platform_plugins.kernels.runner import (
     speculation,
     staged_writes,
 )
-from platform_plugins.kernels.runner.host import on_host, rows_covering
+from platform_plugins.kernels.runner.host import covering, on_host
 
 
 def _apply_write(
@@ -110,8 +110,11 @@ def _apply_top_k_top_p(
     if p is None:
         masked: Tensor = apply_top_k_top_p_pytorch(logits, k, None, on_host(logits))
         return masked
-    # Top-p sorts the vocabulary, so spare the rows that ask for neither.
-    rows = rows_covering(p < 1 if k is None else (p < 1) | (k < logits.shape[1]))
+    # Its top-p sorts the vocabulary, 5 ms a row on a CPU, which few rows need.
+    needs_sort = p < 1 if k is None else (p < 1) | (k < logits.shape[1])
+    if on_host(logits):
+        needs_sort &= sampling.try_top_k_top_p(logits, k, p)
+    rows = covering(needs_sort)
     k = None if k is None else k[rows]
     logits[rows] = apply_top_k_top_p_pytorch(logits[rows], k, p[rows])
     return logits

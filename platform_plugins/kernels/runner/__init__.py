@@ -9,5 +9,5 @@ A function that has the name of a vLLM launcher takes the same arguments. Shapes
   place among that request's rows, which is 0 except under speculation.
 
 Every request in a batch has at least one token. Nothing here reads a device tensor
-from the host, except through `host`.
+from the host, except behind `host.on_host`.
 """

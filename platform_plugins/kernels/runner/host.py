@@ -22,8 +22,8 @@ def known_all(flags: Tensor) -> bool:
     return on_host(flags) and bool(flags.all())
 
 
-def rows_covering(needed: Tensor) -> Tensor | slice:
-    """An index that takes in every `needed` row; all rows off the host."""
+def covering(needed: Tensor) -> Tensor | slice:
+    """An index that takes in every `needed` entry; all of them off the host."""
     if not on_host(needed) or needed.all():
         return slice(None)
     return needed.nonzero().squeeze(1)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from platform_plugins.kernels.runner.host import rows_covering, upper_bound
+from platform_plugins.kernels.runner.host import covering, on_host, upper_bound
 from platform_plugins.kernels.runner.indexing import (
     arange,
     pack_bits,
@@ -31,7 +31,7 @@ def apply_grammar_bitmask(
     banned = bitmask.new_zeros(num_logits + 1, bitmask.shape[1])
     banned[torch.where(row < cu_num_logits[req + 1], row, num_logits)] = ~bitmask
     banned = banned[:num_logits]
-    rows = rows_covering((banned != 0).any(1))
+    rows = covering((banned != 0).any(1))
     mask = unpack_bits(banned[rows], vocab_size)
     logits[rows] = logits[rows].masked_fill_(mask, -torch.inf)
 
@@ -177,7 +177,7 @@ def apply_penalties(
     repetition = repetition_penalty[req]
     frequency = frequency_penalty[req]
     presence = presence_penalty[req]
-    rows = rows_covering((repetition != 1) | (frequency != 0) | (presence != 0))
+    rows = covering((repetition != 1) | (frequency != 0) | (presence != 0))
     req = req[rows]
 
     counts = output_bin_counts[req, :vocab_size]
@@ -186,12 +186,20 @@ def apply_penalties(
         drafts = token_ids[(arange(num_logits, req)[rows, None] - back).clamp(min=0)]
         counted = (back < expanded_local_pos[rows, None]) & (drafts >= 0)
         counts.scatter_add_(1, (drafts * counted).long(), counted.int())
-    in_output = counts > 0
+    seen = unpack_bits(prompt_bin_mask[req], vocab_size) | counts.bool()
 
-    seen = unpack_bits(prompt_bin_mask[req], vocab_size) | in_output
-    scale = torch.where(seen, repetition[rows, None], 1.0)
-    penalized = logits[rows].float()
+    # Few tokens have been seen, and the host can pick them out.
+    entries = seen.nonzero(as_tuple=True) if on_host(seen) else ...
+    repetition, frequency, presence = (
+        penalty[rows, None].expand_as(seen)[entries]
+        for penalty in (repetition, frequency, presence)
+    )
+    counts = counts[entries]
+    scale = torch.where(seen[entries], repetition, 1.0)
+    selected = logits[rows]
+    penalized = selected[entries].float()
     penalized *= torch.where(penalized > 0, scale.reciprocal(), scale)
-    penalized -= frequency[rows, None] * counts
-    penalized -= presence[rows, None] * in_output
-    logits[rows] = penalized.to(logits.dtype)
+    penalized -= frequency * counts
+    penalized -= presence * (counts > 0)
+    selected[entries] = penalized.to(logits.dtype)
+    logits[rows] = selected

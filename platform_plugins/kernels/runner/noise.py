@@ -41,31 +41,42 @@ def _token_words(vocab_size: int, device: torch.device) -> Tensor:
     return _rotate_left(_scramble(torch.arange(vocab_size, device=device)), 13)
 
 
-def _murmur3(seed: Tensor, pos: Tensor, vocab_size: int, domain: int = 0) -> Tensor:
-    """`[n, vocab_size]` int32 hashes of the 16 bytes (seed, pos, token id)."""
+def _murmur3(seed: Tensor, pos: Tensor, token_words: Tensor, domain: int = 0) -> Tensor:
+    """`[n, num_token_ids]` int32 hashes of the 16 bytes (seed, pos, token id)."""
     state = torch.full_like(seed, _signed(domain), dtype=torch.int32)
     for word in _scramble(torch.stack((seed, seed >> 32, pos.long()))):
         state = _stir(_rotate_left(state ^ word, 13))
-    x = _rotate_left(state, 13).unsqueeze(1) ^ _token_words(vocab_size, seed.device)
+    x = _rotate_left(state, 13).unsqueeze(1) ^ token_words
     x = _stir(x).bitwise_xor_(16)
     x.bitwise_xor_(_shift_right(x, 16)).mul_(_signed(0x85EBCA6B))
     x.bitwise_xor_(_shift_right(x, 13)).mul_(_signed(0xC2B2AE35))
     return x.bitwise_xor_(_shift_right(x, 16))
 
 
-def gumbel_noise(seed: Tensor, pos: Tensor, vocab_size: int, use_fp64: bool) -> Tensor:
-    """Finite `[n, vocab_size]` Gumbel noise for `[n]` int64 seeds and positions."""
-    bits = _murmur3(seed, pos, vocab_size)
+def gumbel_noise(
+    seed: Tensor,
+    pos: Tensor,
+    vocab_size: int,
+    use_fp64: bool,
+    token_ids: Tensor | slice = slice(None),
+) -> Tensor:
+    """Finite `[n, num_token_ids]` Gumbel noise for `[n]` int64 seeds and positions."""
+    words = _token_words(vocab_size, seed.device)[token_ids]
+    bits = _murmur3(seed, pos, words)
     if use_fp64:
-        high = _murmur3(seed, pos, vocab_size, _HIGH_WORD_DOMAIN).long() & 0xFFFFFFFF
+        high = _murmur3(seed, pos, words, _HIGH_WORD_DOMAIN).long() & 0xFFFFFFFF
         uniform = ((high << 21) | _shift_right(bits, 11)).double()
         uniform.add_(0.5).mul_(2.0**-53).clamp_(max=1 - 2.0**-53)
         return uniform.log_().neg_().log_().neg_()
     # Each half converts exactly, so the draws near 0, which win, keep all 32 bits.
     high = _shift_right(bits, 16).float()
     uniform = bits.bitwise_and_(0xFFFF).float().add_(0.5).add_(high, alpha=2.0**16)
-    negated = uniform.mul_(-(2.0**-32)).clamp_(min=2.0**-24 - 1)
-    return negated.log1p_().neg_().log_().neg_()
+    uniform.mul_(2.0**-32).clamp_(max=1 - 2.0**-24)
+    # log1p(-uniform), which is a dozen times slower than log on a CPU: take the log
+    # of the rounded difference, then correct for the rounding.
+    rest = 1 - uniform
+    correction = uniform.add_(rest - 1).div_(rest)
+    return correction.sub_(rest.log_()).log_().neg_()
 
 
 def philox_uniform(seed: Tensor, pos: Tensor) -> Tensor:

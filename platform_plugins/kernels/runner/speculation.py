@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from platform_plugins.kernels.runner.host import known_all, rows_covering
+from platform_plugins.kernels.runner.host import covering, known_all
 from platform_plugins.kernels.runner.indexing import arange, locate, read_rows
 from platform_plugins.kernels.runner.noise import philox_uniform
 from platform_plugins.kernels.runner.sampling import gumbel_sample
@@ -91,7 +91,7 @@ def rejection_sample(
     best = logits.argmax(1)
     accepted = best == draft
     if not all_greedy:
-        rows = rows_covering(~is_greedy)
+        rows = covering(~is_greedy)
         logprobs = logits[rows].log_softmax(1, dtype=torch.float32)
         logprob = logprobs.gather(1, draft[rows, None].clamp(min=0)).squeeze(1)
         uniform = philox_uniform(seed[expanded_idx_mapping[rows]], pos[rows])
