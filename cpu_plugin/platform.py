@@ -1,0 +1,75 @@
+"""vLLM's CPU platform, without the compiled kernels that only its CPU build has."""
+
+import os
+from typing import TYPE_CHECKING
+
+from vllm.platforms.cpu import CpuPlatform
+from vllm.platforms.interface import Platform
+
+from platform_plugins.engine.tritonless import TritonlessPlatform
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+
+class CpuPluginPlatform(TritonlessPlatform, CpuPlatform):
+    @classmethod
+    def import_kernels(cls) -> None:
+        """Nothing to import: the wheel's extensions are built for another device."""
+
+    @classmethod
+    def register_triton_kernel_overrides(cls) -> None:
+        # First: it turns torch's streams and events into no-ops.
+        import vllm.v1.worker.cpu.shm  # noqa: F401
+
+        from cpu_plugin.activations import define_missing_activations
+        from cpu_plugin.linear import register_dense_gemms
+        from cpu_plugin.memory import register_lazy_cache_allocation
+
+        super().register_triton_kernel_overrides()
+        define_missing_activations()
+        register_dense_gemms()
+        register_lazy_cache_allocation()
+
+    @classmethod
+    def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
+        from vllm.config import CompilationMode, CUDAGraphMode
+
+        super().apply_config_platform_defaults(vllm_config)
+        compilation = vllm_config.compilation_config
+        if compilation.mode is None:
+            # Compiling takes minutes on a few cores, and needs a C++ compiler.
+            compilation.mode = CompilationMode.NONE
+        elif compilation.mode == CompilationMode.VLLM_COMPILE:
+            # Splitting the graph only serves CUDA graphs.
+            compilation.mode = CompilationMode.DYNAMO_TRACE_ONCE
+        compilation.cudagraph_mode = CUDAGraphMode.NONE
+        if not {"all", "none"} & set(compilation.custom_ops):
+            compilation.custom_ops.append("none")
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        # Not CpuPlatform's, which demands triton-cpu and preloads native libraries.
+        cls.refuse_unsupported(vllm_config)
+        parallel = vllm_config.parallel_config
+        if parallel.worker_cls == "auto":
+            parallel.worker_cls = "cpu_plugin.worker.CpuWorker"
+        parallel.disable_custom_all_reduce = True
+        vllm_config.compilation_config.cudagraph_capture_sizes = []
+        if gibibytes := os.environ.get("VLLM_CPU_KVCACHE_SPACE"):
+            vllm_config.cache_config.kv_cache_memory_bytes = int(gibibytes) << 30
+        # OpenMP hangs in a forked child once the parent has used it.
+        os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+
+    @classmethod
+    def update_block_size_for_backend(cls, vllm_config: "VllmConfig") -> None:
+        # CpuPlatform's blocks of 128 suit its own kernel, and miss short prefixes.
+        super(CpuPlatform, cls).update_block_size_for_backend(vllm_config)
+
+    @classmethod
+    def get_device_communicator_cls(cls) -> str:
+        return Platform.get_device_communicator_cls()
+
+    @classmethod
+    def uses_standalone_cpu_model_runner(cls) -> bool:
+        return False

@@ -1,0 +1,81 @@
+"""vLLM's GPU worker and runner, with host memory as the device."""
+
+from typing import Any
+
+import psutil
+import torch
+from vllm.utils.mem_utils import format_gib
+from vllm.utils.torch_utils import set_random_seed
+from vllm.v1.worker.gpu.warmup import warmup_kernels
+from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
+from vllm.v1.worker.worker_base import CompilationTimes
+
+from cpu_plugin.memory import default_cache_bytes, memory_for_each
+from platform_plugins.log import get_logger
+
+logger = get_logger(__name__)
+
+
+class CpuWorker(Worker):
+    def _validate_triton(self) -> None:
+        """The runner's kernels have been replaced, so it needs none."""
+
+    def init_device(self) -> None:
+        self.device = torch.device("cpu")
+        init_worker_distributed_environment(
+            self.vllm_config,
+            self.rank,
+            self.distributed_init_method,
+            self.local_rank,
+            backend="gloo",
+        )
+        set_random_seed(self.model_config.seed)
+        self._init_workspace_and_model_runner()
+
+    def load_model(self, **kwargs: Any) -> None:
+        # vLLM drops to one thread after loading, which suits a host that feeds a GPU.
+        num_threads = torch.get_num_threads()
+        super().load_model(**kwargs)
+        torch.set_num_threads(num_threads)
+        logger.info("Computing on %d threads.", num_threads)
+
+    def determine_available_memory(self) -> int:
+        total, available = memory_for_each(self.parallel_config.local_world_size)
+        cache = self.cache_config
+        if cache.kv_cache_memory_bytes is not None:
+            size, source = cache.kv_cache_memory_bytes, "--kv-cache-memory-bytes"
+        elif cache.gpu_memory_utilization is not None:
+            used = psutil.Process().memory_info().rss
+            size = int(total * cache.gpu_memory_utilization) - used
+            source = "--gpu-memory-utilization"
+        else:
+            size = default_cache_bytes(
+                available, self._bytes_per_request(), self.scheduler_config.max_num_seqs
+            )
+            source = "the default; --kv-cache-memory-bytes changes it"
+        if not 0 < size <= available:
+            raise ValueError(
+                f"The KV cache would get {format_gib(size)} GiB ({source}), with "
+                f"{format_gib(available)} GiB of memory free after loading the model."
+            )
+        logger.info("The KV cache takes %s GiB (%s).", format_gib(size), source)
+        return size
+
+    def compile_or_warm_up_model(self) -> CompilationTimes:
+        # Real prefill, decode and sampling steps: what cannot run fails before /health.
+        warmup_kernels(self.model_runner, self.execute_model, self.sample_tokens)
+        set_random_seed(self.model_config.seed)
+        return CompilationTimes(
+            language_model=self.compilation_config.compilation_time,
+            encoder=self.compilation_config.encoder_compilation_time,
+        )
+
+    def _bytes_per_request(self) -> int:
+        """The cache that one request of the longest length needs, at most."""
+        layers = self.model_runner.get_kv_cache_layer_configs().values()
+        # Spare blocks: vLLM's null block, a part-filled one, and room for drafts.
+        return sum(
+            (self.model_config.max_model_len // layer.spec.block_size + 4)
+            * layer.spec.page_size_bytes
+            for layer in layers
+        )

@@ -1,0 +1,3 @@
+from platform_plugins.cli.main import main
+
+raise SystemExit(main())

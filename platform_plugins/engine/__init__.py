@@ -1,0 +1,1 @@
+"""Everything that registers with vLLM or relies on its private names."""

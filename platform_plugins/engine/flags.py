@@ -1,0 +1,84 @@
+"""The common options as `vllm serve` flags.
+
+vLLM drops flags that it does not know, so each one writes into `additional_config`.
+Where a flag and the JSON set the same option, the later one wins.
+"""
+
+import argparse
+from typing import Any
+
+from platform_plugins.options import CONFIG_KEY, OptionError, Options, read_options
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    stock = parser._option_string_actions.get("--additional-config")
+    if stock is None or isinstance(stock, _MergeAdditionalConfig):
+        return
+    # argparse has no public way to change an existing flag's action.
+    stock.__class__ = _MergeAdditionalConfig
+
+    group = parser.add_argument_group("PlatformPlugins", "vllm-platform-plugins options")
+
+    def add(option: str, action: type[argparse.Action], **kwargs: Any) -> None:
+        field = Options.model_fields[option]
+        group.add_argument(
+            "--" + option.replace("_", "-"),
+            action=action,
+            default=argparse.SUPPRESS,
+            help=f"{field.description} (default: {field.default})",
+            **kwargs,
+        )
+
+    add("guards", _SetOption, metavar="{on,observe,off}")
+    add("sentinel", _SwitchOption)
+
+
+class _SetOption(argparse.Action):
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        values: Any,
+        option_string: str | None = None,
+    ) -> None:
+        config = getattr(namespace, "additional_config", None) or {}
+        update = {CONFIG_KEY: {self.dest: self.value(values, option_string or "")}}
+        _store(parser, namespace, {**config, **update})
+
+    def value(self, values: Any, flag: str) -> Any:
+        return values
+
+
+class _SwitchOption(_SetOption, argparse.BooleanOptionalAction):
+    def value(self, values: Any, flag: str) -> bool:
+        return not flag.startswith("--no-")
+
+
+class _MergeAdditionalConfig(argparse.Action):
+    """Replaces the whole object as vLLM's action does, but keeps our earlier options."""
+
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        values: Any,
+        option_string: str | None = None,
+    ) -> None:
+        if isinstance(values, dict):
+            _store(parser, namespace, values)
+        else:
+            namespace.additional_config = values
+
+
+def _store(
+    parser: argparse.ArgumentParser,
+    namespace: argparse.Namespace,
+    config: dict[str, Any],
+) -> None:
+    try:
+        read_options(config)
+    except OptionError as error:
+        parser.error(str(error))
+    earlier = (getattr(namespace, "additional_config", None) or {}).get(CONFIG_KEY, {})
+    ours = {**earlier, **config.get(CONFIG_KEY, {})}
+    namespace.additional_config = {**config, CONFIG_KEY: ours}

@@ -1,0 +1,19 @@
+"""Puts one of our classes in front of whichever class vLLM or the user chose."""
+
+from functools import cache
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+@cache
+def mixed(ours: type, theirs: type) -> type:
+    if issubclass(theirs, ours):
+        return theirs
+    return type(theirs)(f"Guarded{theirs.__name__}", (ours, theirs), {})
+
+
+def mix_into(instance: Any, ours: type[T]) -> T:
+    """The same for an object that vLLM has built already."""
+    instance.__class__ = mixed(ours, instance.__class__)
+    return instance

@@ -1,0 +1,63 @@
+"""The three places where we wrap a vLLM function to put the guards in.
+
+Each has a public hook that would harm a working setup. Delete a patch when vLLM
+lets a plugin add to the class that it chose, rather than choose in its place.
+"""
+
+import functools
+from typing import Any
+
+from vllm.config import SchedulerConfig
+from vllm.v1.metrics.loggers import StatLoggerManager
+from vllm.v1.worker.worker_base import WorkerWrapperBase
+
+
+def install_guards() -> None:
+    _guard_scheduler()
+    _guard_runner()
+    _export_counters()
+
+
+def _guard_scheduler() -> None:
+    # Setting `scheduler_cls` displaces the user's, and those that diffusion and
+    # prefix-LM models need.
+    stock = SchedulerConfig.get_scheduler_cls
+
+    @functools.wraps(stock)
+    def get_scheduler_cls(self: SchedulerConfig) -> type:
+        from platform_plugins.engine.scheduler import guarded_scheduler
+
+        return guarded_scheduler(stock(self))
+
+    SchedulerConfig.get_scheduler_cls = get_scheduler_cls
+
+
+def _guard_runner() -> None:
+    # Setting `worker_cls` displaces the user's, and CUDA checkpointing rejects any
+    # worker class but vLLM's own.
+    stock = WorkerWrapperBase.init_device
+
+    @functools.wraps(stock)
+    def init_device(self: WorkerWrapperBase) -> None:
+        from platform_plugins.engine.runner import guard_runner
+
+        stock(self)
+        guard_runner(self.worker)
+
+    WorkerWrapperBase.init_device = init_device
+
+
+def _export_counters() -> None:
+    # Merely declaring a `vllm.stat_logger_plugins` entry overrides
+    # --disable-log-stats, even where we leave the machine to another platform.
+    stock = StatLoggerManager.__init__
+
+    @functools.wraps(stock)
+    def __init__(self: StatLoggerManager, vllm_config: Any, *a: Any, **kw: Any) -> None:
+        from platform_plugins.engine.metrics import GuardStatLogger
+
+        stock(self, vllm_config, *a, **kw)
+        # First, so that it takes our counts out of the stats before others read them.
+        self.stat_loggers.insert(0, GuardStatLogger(vllm_config, self.engine_indexes))
+
+    StatLoggerManager.__init__ = __init__

@@ -1,0 +1,65 @@
+"""What every one of our platforms adds to vLLM's.
+
+vLLM imports this while it is still resolving `current_platform`, so anything that
+reads that name is imported late.
+"""
+
+from argparse import ArgumentParser
+from typing import TYPE_CHECKING, Any
+
+from vllm.platforms.interface import Platform
+
+from platform_plugins.engine.flags import add_flags
+from platform_plugins.engine.selection import select
+from platform_plugins.hardware import Hardware
+from platform_plugins.log import get_logger
+from platform_plugins.options import CONFIG_KEY, read_options
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+logger = get_logger(__name__)
+
+
+class PluginPlatform(Platform):
+    """List it before the vLLM platform that it extends."""
+
+    @classmethod
+    def hardware(cls) -> Hardware:
+        selection = select()
+        if selection.hardware is None:
+            raise RuntimeError(f"{cls.__name__} is not in use: {selection.reason}")
+        return selection.hardware
+
+    @classmethod
+    def activate(cls) -> None:
+        """Registers our parts with vLLM. Runs once in each process."""
+        from platform_plugins.engine.patches import install_guards
+        from platform_plugins.engine.registry import register_declared_kernels
+
+        register_declared_kernels(cls.hardware(), cls._enum)
+        install_guards()
+
+    @classmethod
+    def pre_register_and_update(cls, parser: ArgumentParser | None = None) -> None:
+        super().pre_register_and_update(parser)
+        if parser is not None:
+            add_flags(parser)
+        else:
+            logger.info("Serving on %s: %s.", cls.hardware().name, select().reason)
+
+    @classmethod
+    def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
+        super().apply_config_platform_defaults(vllm_config)
+        given = vllm_config.additional_config
+        if isinstance(given, dict):
+            # Spelt out in full, so that vLLM's compile cache key covers defaults too.
+            resolved = read_options(given).model_dump(mode="json")
+            vllm_config.additional_config = {**given, CONFIG_KEY: resolved}
+
+    @classmethod
+    def validate_request(cls, processed_inputs: Any, params: Any) -> None:
+        from platform_plugins.engine.request_limits import check_request
+
+        super().validate_request(processed_inputs, params)
+        check_request(params)

@@ -1,0 +1,98 @@
+"""Decides which hardware, if any, this process runs on."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cache
+from importlib.metadata import entry_points
+
+from platform_plugins import envs
+from platform_plugins.engine.compat import unsupported_vllm
+from platform_plugins.hardware import Detection, Hardware, Presence, discover
+from platform_plugins.log import get_logger
+from platform_plugins.spelling import suggest
+
+logger = get_logger(__name__)
+
+ENTRY_POINT_NAME = "platform_plugins"
+
+
+@dataclass(frozen=True)
+class Selection:
+    reason: str
+    hardware: Hardware | None = None
+    """None leaves vLLM untouched, unless `refused`."""
+    refused: bool = False
+    """vLLM must stop, with `reason` as its error."""
+
+
+@cache
+def select() -> Selection:
+    requested = envs.requested_hardware()
+    if requested == "none":
+        return Selection(f"{envs.HARDWARE} is none")
+    if reason := unsupported_vllm():
+        return Selection(reason)
+    return _by_name(requested) if requested else _by_detection()
+
+
+def detect(hardware: Hardware) -> Detection:
+    try:
+        return hardware.detect()
+    except Exception as error:
+        logger.exception("Detection of %s hardware failed.", hardware.name)
+        return Detection(Presence.ABSENT, f"detection failed: {error!r}")
+
+
+def _by_name(name: str) -> Selection:
+    installed = discover()
+    if name not in installed:
+        hint = suggest(name, [*installed, "none"])
+        return Selection(f"{envs.HARDWARE} is {name!r}. {hint}", refused=True)
+    return Selection(f"{envs.HARDWARE} is {name}", installed[name])
+
+
+def _by_detection() -> Selection:
+    # vLLM stops if two platform plugins are active, so theirs always wins.
+    if plugin := _first_claim(_other_platform_plugins()):
+        return Selection(f"the platform plugin {plugin!r} claims this machine")
+
+    found = [(hardware, detect(hardware)) for hardware in discover().values()]
+    usable = [pair for pair in found if pair[1].presence is Presence.USABLE]
+    for hardware, detection in usable:
+        if not hardware.last_resort:
+            return Selection(detection.reason, hardware)
+
+    from vllm.platforms import builtin_platform_plugins
+
+    if builtin := _first_claim(builtin_platform_plugins):
+        return Selection(f"vLLM's own {builtin} platform claims this machine")
+    for _, detection in found:
+        if detection.presence is Presence.UNUSABLE:
+            escape = f"To serve from the CPU instead, set {envs.HARDWARE}=cpu."
+            return Selection(f"{detection.reason} {escape}", refused=True)
+    if usable:
+        hardware, detection = usable[0]
+        return Selection(f"no accelerator was found; {detection.reason}", hardware)
+    return Selection("no supported hardware was found")
+
+
+def _other_platform_plugins() -> dict[str, Callable[[], object]]:
+    from vllm.envs import VLLM_PLUGINS
+
+    return {
+        entry.name: lambda entry=entry: entry.load()()  # type: ignore[misc]
+        for entry in entry_points(group="vllm.platform_plugins")
+        if entry.name != ENTRY_POINT_NAME
+        and (VLLM_PLUGINS is None or entry.name in VLLM_PLUGINS)
+    }
+
+
+def _first_claim(detectors: Mapping[str, Callable[[], object]]) -> str | None:
+    for name, detector in detectors.items():
+        try:
+            if detector() is not None:
+                return name
+        except Exception:
+            # vLLM calls the same detector, reports its failure and counts it as "no".
+            logger.debug("Platform detector %r failed.", name, exc_info=True)
+    return None

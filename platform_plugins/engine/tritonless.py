@@ -1,0 +1,73 @@
+"""A platform with no Triton, which runs vLLM's GPU runner on our torch kernels."""
+
+from typing import TYPE_CHECKING, Any
+
+from platform_plugins.engine.platform import PluginPlatform
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+
+class TritonlessPlatform(PluginPlatform):
+    @classmethod
+    def register_triton_kernel_overrides(cls) -> None:
+        from platform_plugins.engine.runner_kernels import register_runner_kernels
+
+        register_runner_kernels()
+
+    @classmethod
+    def get_attn_backend_cls(
+        cls,
+        selected_backend: Any,
+        attn_selector_config: Any,
+        num_heads: int | None = None,
+    ) -> str:
+        from platform_plugins.engine.registry import choose_attention_backend
+
+        return choose_attention_backend(
+            cls.hardware(), selected_backend, attn_selector_config
+        )
+
+    @classmethod
+    def refuse_unsupported(cls, vllm_config: "VllmConfig") -> None:
+        """Stops start-up, before any weight is read, for what we have no kernels for."""
+        if vllm_config.model_config is None:
+            return
+        features = cls.unsupported_features(vllm_config)
+        if used := [name for name, in_use in features.items() if in_use]:
+            raise ValueError(
+                f"Cannot serve {vllm_config.model_config.model} on "
+                f"{cls.hardware().name}, which does not support {'; '.join(used)}."
+            )
+
+    @classmethod
+    def unsupported_features(cls, vllm_config: "VllmConfig") -> dict[str, object]:
+        """Each feature's name, and something true if this configuration uses it."""
+        model, parallel = vllm_config.model_config, vllm_config.parallel_config
+        features: dict[str, object] = {
+            f"{model.quantization} quantization": (
+                model.quantization and not cls.hardware().quantized_gemms
+            ),
+            "mixture-of-experts models": model.is_moe,
+            "state-space and hybrid models": model.is_hybrid or model.is_attention_free,
+            "MLA models": model.use_mla,
+            "encoder-decoder models": model.is_encoder_decoder,
+            "diffusion models": vllm_config.diffusion_config,
+            "watermarking": vllm_config.watermark_config,
+            "sleep mode": model.enable_sleep_mode,
+            "KV connectors": vllm_config.kv_transfer_config,
+            "micro-batching": parallel.use_ubatching,
+            "batch-sharded sampling": parallel.enable_batch_sharded_sampling,
+            "context parallelism": (
+                parallel.decode_context_parallel_size > 1
+                or parallel.prefill_context_parallel_size > 1
+            ),
+        }
+        if (speculation := vllm_config.speculative_config) is not None:
+            method, sampling = speculation.method, speculation.rejection_sample_method
+            features |= {
+                f"{method} speculation (use ngram)": not method.startswith("ngram"),
+                f"{sampling} rejection sampling": sampling != "standard",
+                "adaptive verification": speculation.enable_adaptive_verification,
+            }
+        return features

@@ -1,0 +1,1 @@
+"""What the guards decide. `engine` connects them to vLLM."""

@@ -1,0 +1,95 @@
+"""What a hardware package declares, and how the declarations are found.
+
+A declaration names its classes as strings, so reading it imports neither torch nor
+vLLM: every vLLM process reads all of them, whatever the machine.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from enum import Enum
+from functools import cache
+from importlib.metadata import entry_points
+
+from platform_plugins.log import get_logger
+
+logger = get_logger(__name__)
+
+ENTRY_POINT_GROUP = "platform_plugins.hardware"
+
+
+class Presence(Enum):
+    ABSENT = "absent"
+    USABLE = "usable"
+    UNUSABLE = "unusable"
+
+
+@dataclass(frozen=True)
+class Detection:
+    presence: Presence
+    reason: str
+    """What was found. For an unusable device, also the cure."""
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    """What users type to ask for it."""
+    class_path: str
+
+
+@dataclass(frozen=True)
+class Hardware:
+    name: str
+    detect: Callable[[], Detection]
+    platform: str
+    """Path of a vLLM platform class that has `PluginPlatform` among its bases."""
+    attention_backends: tuple[Kernel, ...] = ()
+    """In order of preference."""
+    quantized_gemms: tuple[Kernel, ...] = ()
+    """In order of preference."""
+    fp32_reductions: tuple[str, ...] = ()
+    last_resort: bool = False
+    """Chosen only when nothing else, vLLM included, claims the machine."""
+
+
+@dataclass(frozen=True)
+class ExtraKernels:
+    """Kernels for hardware that another package declares, preferred to its own."""
+
+    hardware: str
+    attention_backends: tuple[Kernel, ...] = ()
+    quantized_gemms: tuple[Kernel, ...] = ()
+
+
+@cache
+def discover() -> dict[str, Hardware]:
+    """All installed hardware by name, each with the kernels that others add to it."""
+    declarations = _load_declarations()
+    found = {item.name: item for item in declarations if isinstance(item, Hardware)}
+    for extra in declarations:
+        if not isinstance(extra, ExtraKernels):
+            continue
+        if (base := found.get(extra.hardware)) is None:
+            logger.warning("Ignoring kernels for unknown hardware %r.", extra.hardware)
+            continue
+        found[base.name] = replace(
+            base,
+            attention_backends=extra.attention_backends + base.attention_backends,
+            quantized_gemms=extra.quantized_gemms + base.quantized_gemms,
+        )
+    return found
+
+
+def _load_declarations() -> list[Hardware | ExtraKernels]:
+    declarations = []
+    for entry in sorted(entry_points(group=ENTRY_POINT_GROUP), key=lambda e: e.name):
+        try:
+            declaration = entry.load()
+            if not isinstance(declaration, Hardware | ExtraKernels):
+                raise TypeError(f"{entry.value} is not a Hardware or ExtraKernels")
+        except Exception:
+            # One broken package must not take the guards away from other hardware.
+            logger.exception("Ignoring the broken hardware entry %r.", entry.name)
+        else:
+            declarations.append(declaration)
+    return declarations

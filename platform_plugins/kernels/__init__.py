@@ -1,0 +1,1 @@
+"""Kernels and their references. Imports torch and Triton only, never vLLM."""

@@ -1,0 +1,57 @@
+"""Finds rows of logits that no token can be drawn from, without reading the device."""
+
+from enum import IntEnum
+
+import torch
+
+
+class RowState(IntEnum):
+    # Negative, because flags travel in the field where vLLM can put a count of NaNs.
+    HEALTHY = 0
+    NAN = -1
+    INF = -2
+    ALL_MASKED = -3
+
+
+def scan_rows(logits: torch.Tensor, blank: bool) -> torch.Tensor:
+    """The RowState of each row of [num_rows, vocab_size] logits, as int32.
+
+    With `blank`, bad rows are set to zero in place: some samplers crash on them, or
+    return an id outside the vocabulary. The caller must drop their tokens.
+    """
+    peak = logits.amax(dim=-1)  # NaN wins over every other value
+    states = (
+        peak.nan_to_num(RowState.NAN, RowState.INF, RowState.ALL_MASKED)
+        - peak.nan_to_num(0, 0, 0)
+    ).to(torch.int32)
+    if blank:
+        logits.masked_fill_(states.bool().unsqueeze(-1), 0)
+    return states
+
+
+def pack_flags(from_model: torch.Tensor, after_parameters: torch.Tensor) -> torch.Tensor:
+    """One int32 for each row, from its states before and after sampling parameters."""
+    return torch.add(from_model, after_parameters, alpha=len(RowState))
+
+
+def unpack_flag(flag: int) -> tuple[RowState, RowState]:
+    after_parameters, from_model = divmod(-flag, len(RowState))
+    return RowState(-from_model), RowState(-after_parameters)
+
+
+def first_emitted_flag(
+    flags: torch.Tensor,
+    cu_num_logits: torch.Tensor,
+    num_sampled: torch.Tensor,
+    max_rows: int,
+) -> torch.Tensor:
+    """One flag for each request, where speculation gives it up to `max_rows` rows.
+
+    flags: [num_rows]. cu_num_logits: [num_reqs + 1]. num_sampled: [num_reqs].
+    Rows after a rejected draft do not count: a healthy request can have an empty one.
+    """
+    offsets = torch.arange(max_rows, device=flags.device)
+    rows = (cu_num_logits[:-1, None] + offsets).clamp_(max=len(flags) - 1)
+    emitted = flags[rows] * (offsets < num_sampled[:, None])
+    first = emitted.bool().to(torch.int32).argmax(dim=1, keepdim=True)
+    return emitted.gather(1, first).squeeze(1)
