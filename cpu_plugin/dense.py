@@ -94,7 +94,9 @@ class PortableGemm(DenseGemm):
 
     def __call__(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         wide = x.float()
-        sums = torch.cat([F.linear(wide, part.float()) for part in self._slices], dim=-1)
+        sums = torch.cat(
+            [F.linear(wide, part.float()) for part in self._slices], dim=-1
+        )
         if bias is not None:
             sums += bias
         return sums.to(x.dtype)

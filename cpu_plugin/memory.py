@@ -6,7 +6,10 @@ import numpy as np
 import psutil
 import torch
 from vllm.triton_utils.dispatcher import register_kernels
-from vllm.utils.cpu_resource_utils import get_cgroup_memory_limit, get_cgroup_memory_usage
+from vllm.utils.cpu_resource_utils import (
+    get_cgroup_memory_limit,
+    get_cgroup_memory_usage,
+)
 
 # The rest is for activations, the page cache and whatever else the machine runs.
 _DEFAULT_SHARE = 0.2

@@ -58,6 +58,8 @@ class CpuPluginPlatform(TritonlessPlatform, CpuPlatform):
         vllm_config.compilation_config.cudagraph_capture_sizes = []
         if gibibytes := os.environ.get("VLLM_CPU_KVCACHE_SPACE"):
             vllm_config.cache_config.kv_cache_memory_bytes = int(gibibytes) << 30
+        # vLLM's "auto" refuses to start more workers than there are NUMA nodes.
+        os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
         # OpenMP hangs in a forked child once the parent has used it.
         os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
 

@@ -1,11 +1,12 @@
 """vLLM's GPU worker and runner, with host memory as the device."""
 
+import os
 from typing import Any
 
 import psutil
 import torch
 from vllm.utils.mem_utils import format_gib
-from vllm.utils.torch_utils import set_random_seed
+from vllm.utils.torch_utils import set_random_seed, startup_omp_num_threads
 from vllm.v1.worker.gpu.warmup import warmup_kernels
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 from vllm.v1.worker.worker_base import CompilationTimes
@@ -29,6 +30,12 @@ class CpuWorker(Worker):
             self.local_rank,
             backend="gloo",
         )
+        if "OMP_NUM_THREADS" not in os.environ:
+            # torch counts physical cores, and vLLM knows a container's CPU quota.
+            cores = min(torch.get_num_threads(), startup_omp_num_threads(1))
+            torch.set_num_threads(
+                max(1, cores // self.parallel_config.local_world_size)
+            )
         set_random_seed(self.model_config.seed)
         self._init_workspace_and_model_runner()
 

@@ -51,7 +51,12 @@ def render(report: dict[str, Any]) -> str:
         verdict = "none, and vLLM will refuse to start"
     else:
         verdict = report["selected"] or "none, so the guards are off"
-    lines = [f"Selected hardware: {verdict}", f"Why: {report['reason']}", "", "Versions"]
+    lines = [
+        f"Selected hardware: {verdict}",
+        f"Why: {report['reason']}",
+        "",
+        "Versions",
+    ]
     for name, version in report["versions"].items():
         lines.append(f"  {name:<23}{version or 'not installed'}")
     for name, hardware in report["hardware"].items():

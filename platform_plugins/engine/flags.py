@@ -17,7 +17,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     # argparse has no public way to change an existing flag's action.
     stock.__class__ = _MergeAdditionalConfig
 
-    group = parser.add_argument_group("PlatformPlugins", "vllm-platform-plugins options")
+    group = parser.add_argument_group(
+        "PlatformPlugins", "vllm-platform-plugins options"
+    )
 
     def add(option: str, action: type[argparse.Action], **kwargs: Any) -> None:
         field = Options.model_fields[option]
@@ -55,7 +57,7 @@ class _SwitchOption(_SetOption, argparse.BooleanOptionalAction):
 
 
 class _MergeAdditionalConfig(argparse.Action):
-    """Replaces the whole object as vLLM's action does, but keeps our earlier options."""
+    """Replaces the object as vLLM's action does, but keeps our earlier options."""
 
     def __call__(
         self,

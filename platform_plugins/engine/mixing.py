@@ -1,16 +1,15 @@
 """Puts one of our classes in front of whichever class vLLM or the user chose."""
 
-from functools import cache
+import types
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 
 
-@cache
 def mixed(ours: type, theirs: type) -> type:
     if issubclass(theirs, ours):
         return theirs
-    return type(theirs)(f"Guarded{theirs.__name__}", (ours, theirs), {})
+    return types.new_class(f"Guarded{theirs.__name__}", (ours, theirs))
 
 
 def mix_into(instance: Any, ours: type[T]) -> T:

@@ -3,7 +3,6 @@
 from argparse import ArgumentParser
 from typing import TYPE_CHECKING
 
-
 from vllm.platforms.interface import Platform, PlatformEnum
 
 from platform_plugins.engine.selection import select

@@ -39,7 +39,9 @@ class GuardedRunner(GPUModelRunner):
             logger.warning("The sentinel is off: %s.", obstacle)
         else:
             watch_samplers(self, blank=options.enforcing)
-            logger.info("The sentinel is %s.", "on" if options.enforcing else "observing")
+            logger.info(
+                "The sentinel is %s.", "on" if options.enforcing else "observing"
+            )
 
     def update_requests(self, scheduler_output: SchedulerOutput) -> None:
         # vLLM prepares this only for models that always zero their new blocks.

@@ -68,7 +68,9 @@ class GuardedScheduler(Scheduler):
             self._blocks_to_scrub.clear()
         return block_ids
 
-    def _take_faults(self, output: ModelRunnerOutput) -> Iterator[tuple[Request, Fault]]:
+    def _take_faults(
+        self, output: ModelRunnerOutput
+    ) -> Iterator[tuple[Request, Fault]]:
         flags = output.num_nans_in_logits
         if not flags or min(flags.values()) >= 0:
             return

@@ -30,7 +30,7 @@ class TritonlessPlatform(PluginPlatform):
 
     @classmethod
     def refuse_unsupported(cls, vllm_config: "VllmConfig") -> None:
-        """Stops start-up, before any weight is read, for what we have no kernels for."""
+        """Stops start-up, before weights are read, for what we have no kernels for."""
         if vllm_config.model_config is None:
             return
         features = cls.unsupported_features(vllm_config)
@@ -66,8 +66,11 @@ class TritonlessPlatform(PluginPlatform):
         if (speculation := vllm_config.speculative_config) is not None:
             method, sampling = speculation.method, speculation.rejection_sample_method
             features |= {
-                f"{method} speculation (use ngram)": not method.startswith("ngram"),
+                f"{method} speculation (use ngram)": method
+                not in ("ngram", "ngram_gpu"),
                 f"{sampling} rejection sampling": sampling != "standard",
+                "probabilistic drafts": speculation.draft_sample_method
+                == "probabilistic",
                 "adaptive verification": speculation.enable_adaptive_verification,
             }
         return features

@@ -29,7 +29,9 @@ def scan_rows(logits: torch.Tensor, blank: bool) -> torch.Tensor:
     return states
 
 
-def pack_flags(from_model: torch.Tensor, after_parameters: torch.Tensor) -> torch.Tensor:
+def pack_flags(
+    from_model: torch.Tensor, after_parameters: torch.Tensor
+) -> torch.Tensor:
     """One int32 for each row, from its states before and after sampling parameters."""
     return torch.add(from_model, after_parameters, alpha=len(RowState))
 

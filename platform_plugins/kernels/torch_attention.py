@@ -89,7 +89,9 @@ def plan_attention(
     has_slot = slot_mapping >= 0
     written_tokens = None if has_slot.all() else has_slot.nonzero().squeeze(1)
     slots = slot_mapping if written_tokens is None else slot_mapping[written_tokens]
-    rows = _cache_rows(kv_cache, slots[:, None] // block_size, slots[:, None] % block_size)
+    rows = _cache_rows(
+        kv_cache, slots[:, None] // block_size, slots[:, None] % block_size
+    )
     return AttentionPlan(tiles, written_tokens, rows)
 
 
@@ -208,7 +210,9 @@ def _as_rows(kv_cache: torch.Tensor) -> torch.Tensor:
     """The cache's memory as a matrix with one row for each slot and KV head."""
     row_size = kv_cache.shape[-1]
     (blocks, heads, slots, _), strides = kv_cache.shape, kv_cache.stride()
-    last = (blocks - 1) * strides[0] + (heads - 1) * strides[1] + (slots - 1) * strides[2]
+    last = (
+        (blocks - 1) * strides[0] + (heads - 1) * strides[1] + (slots - 1) * strides[2]
+    )
     return kv_cache.as_strided((last // row_size + 1, row_size), (row_size, 1))
 
 

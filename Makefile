@@ -1,0 +1,23 @@
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+ARGS ?= --host 127.0.0.1
+
+.PHONY: serve test test-full lint bench
+
+serve: .venv/installed
+	.venv/bin/vllm serve $(MODEL) $(ARGS)
+
+test: lint
+	ci/test -m "not full"
+
+test-full: lint
+	ci/test
+
+lint: .venv/installed
+	ci/lint
+
+bench: .venv/installed
+	.venv/bin/python -m benchmarks.cpu_serving
+
+.venv/installed: pyproject.toml ci/install
+	ci/install
+	touch $@

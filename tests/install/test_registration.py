@@ -1,0 +1,125 @@
+"""Which platform vLLM ends up with, beside other packages and settings."""
+
+import json
+import shutil
+import sys
+import tomllib
+from pathlib import Path
+
+import openai
+import pytest
+from packaging.requirements import Requirement
+
+from tests.support.commands import fake_distribution, run
+from tests.support.models import TRAP_TOKEN, random_prompt
+from tests.support.oracle import assert_greedy
+from tests.support.server import REPOSITORY, Server, startup_error
+
+IS_VLLM_UNTOUCHED = """
+from vllm.plugins import load_general_plugins
+load_general_plugins()
+load_general_plugins()
+from vllm.config import SchedulerConfig
+from vllm.platforms import current_platform
+print("platform", type(current_platform).__module__)
+print("patched", hasattr(SchedulerConfig.get_scheduler_cls, "__wrapped__"))
+"""
+
+
+@pytest.fixture(scope="module")
+def acme(tmp_path_factory):
+    """A folder that the stranger's package has been installed into."""
+    folder = tmp_path_factory.mktemp("acme")
+    source = shutil.copytree(
+        Path(__file__).with_name("acme_package"), folder / "source"
+    )
+    arguments = ["--no-build-isolation", "--python", sys.executable, "--target"]
+    run("uv", "pip", "install", *arguments, folder / "site", source).check_returncode()
+    return folder / "site"
+
+
+def info(**env):
+    return json.loads(run("vllm-platform", "info", "--json", **env).stdout)
+
+
+def test_a_separate_package_adds_hardware_and_a_kernel(acme, checkpoints):
+    env = {"PYTHONPATH": str(acme), "ACME_CARD": "usable"}
+    report = info(**env)
+    assert report["selected"] == "acme"
+    assert report["hardware"]["cpu"]["attention_backends"][:2] == [
+        "ACME_ATTN",
+        "TORCH_PAGED",
+    ]
+    with Server(
+        checkpoints.trapped(), "--dtype", "float16", env=env, fresh=True
+    ) as server:
+        assert_greedy(server.model, server.complete(random_prompt(9, 0)), "float16")
+        assert "Serving on acme" in server.log
+        assert "acme attention ran" in server.log
+        with pytest.raises(openai.InternalServerError, match="NaN"):
+            server.complete([TRAP_TOKEN])
+
+
+def test_an_unusable_card_stops_the_server(acme, checkpoints):
+    env = {"PYTHONPATH": str(acme), "ACME_CARD": "unusable"}
+    log = startup_error(checkpoints.tiny("llama"), env=env, fresh=True)
+    assert "The Acme card is unusable. To serve from the CPU instead, set" in log
+    assert info(**env, VLLM_PLATFORM_HARDWARE="cpu")["selected"] == "cpu"
+
+
+def test_misspelt_hardware_is_refused():
+    result = run("vllm-platform", "info", VLLM_PLATFORM_HARDWARE="cpuu")
+    assert result.returncode == 1
+    assert "Did you mean 'cpu'" in result.stdout
+
+
+@pytest.mark.parametrize(
+    "reason",
+    [
+        "VLLM_PLATFORM_HARDWARE is none",
+        "vLLM 0.99.0 is installed",
+        "the platform plugin 'other' claims this machine",
+        pytest.param("VLLM_TARGET_DEVICE=cpu", marks=pytest.mark.full),
+    ],
+)
+def test_standing_aside_leaves_vllm_untouched_with_one_warning(tmp_path, reason):
+    env = {"PYTHONPATH": tmp_path}
+    if "is none" in reason:
+        env["VLLM_PLATFORM_HARDWARE"] = "none"
+    elif "0.99.0" in reason:
+        fake_distribution(tmp_path, "vllm", "0.99.0")
+    elif "other" in reason:
+        entry = "[vllm.platform_plugins]\nother = other:detect\n"
+        fake_distribution(tmp_path, "other", "1", entry)
+        code = "def detect(): return 'vllm.platforms.interface.UnspecifiedPlatform'"
+        (tmp_path / "other.py").write_text(code)
+    else:
+        env["VLLM_TARGET_DEVICE"] = "cpu"
+    result = run("python", "-c", IS_VLLM_UNTOUCHED, **env)
+    output = result.stdout + result.stderr
+    assert "platform vllm.platforms." in output
+    assert "patched False" in output
+    assert output.count("the guards are off") == 1
+    assert reason in output
+
+
+def test_the_cpu_yields_to_a_platform_of_vllms_own(tmp_path):
+    (tmp_path / "libtpu.py").touch()
+    report = info(PYTHONPATH=tmp_path)
+    assert report["selected"] is None
+    assert "vLLM's own tpu platform claims" in report["reason"]
+
+
+def test_info_shows_the_hardware_versions_and_kernels():
+    text = run("vllm-platform", "info").stdout
+    assert "Selected hardware: cpu\nWhy: no accelerator was found" in text
+    assert "0.35.0" in text
+    assert "TORCH_PAGED" in text
+
+
+def test_the_base_package_cannot_replace_vllm_or_torch():
+    project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]
+    assert {Requirement(r).name for r in project["dependencies"]} == {
+        "packaging",
+        "pydantic",
+    }

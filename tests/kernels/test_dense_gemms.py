@@ -1,0 +1,55 @@
+"""Each CPU matmul against a float64 one."""
+
+import pytest
+import torch
+
+from cpu_plugin.dense import DENSE_GEMMS, choose_dense_gemm
+
+DTYPES = [torch.float16, torch.bfloat16, torch.float32]
+each_gemm = pytest.mark.parametrize("gemm", DENSE_GEMMS, ids=lambda gemm: gemm.name)
+
+
+def run(gemm, x, weight, bias=None):
+    if not gemm.supports(weight):
+        pytest.skip(f"{gemm.name} does not take {weight.dtype} on this CPU")
+    return gemm(weight)(x, bias)
+
+
+@each_gemm
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("shape", [(1,), (17,), (1, 130)])
+def test_rounds_once(gemm, dtype, shape):
+    torch.manual_seed(0)
+    x = torch.randn(*shape, 4100).to(dtype)
+    weight, bias = (torch.randn(203, 4100) / 64).to(dtype), torch.randn(203).to(dtype)
+    output = run(gemm, x, weight, bias)
+    exact = x.double() @ weight.double().T + bias.double()
+    assert output.dtype == dtype
+    # Half a step of the output type, plus the noise of an fp32 sum.
+    bound = exact.abs() * torch.finfo(dtype).eps / 2 + 2e-5
+    assert ((output.double() - exact).abs() <= bound).all()
+
+
+@each_gemm
+def test_sums_may_pass_65504_but_results_may_not(gemm):
+    x = torch.zeros(1, 512, dtype=torch.float16)
+    x[0, 0], x[0, 300] = 40_000, 38_400
+    weight = torch.zeros(2, 512, dtype=torch.float16)
+    weight[:, 0], weight[:, 300] = 2, torch.tensor([-2, 2])
+    assert run(gemm, x, weight).tolist() == [[3200, torch.inf]]
+
+
+@each_gemm
+@pytest.mark.parametrize("magnitude", [1e-12, 1e12])
+def test_bfloat16_keeps_its_range(gemm, magnitude):
+    weight = (torch.randn(8, 32) * magnitude).bfloat16()
+    assert torch.equal(run(gemm, torch.eye(32).bfloat16(), weight), weight.T)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("value", [torch.inf, torch.nan])
+def test_a_bad_weight_is_not_clamped(dtype, value):
+    weight = torch.zeros(4, 32, dtype=dtype)
+    weight[1, 0] = value
+    output = choose_dense_gemm(weight)(torch.full((1, 32), 0.01, dtype=dtype), None)
+    assert output.isfinite().tolist() == [[True, False, True, True]]

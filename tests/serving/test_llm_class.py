@@ -1,0 +1,45 @@
+"""The Python API, in a new process as a user's script would be."""
+
+import json
+
+from tests.support.commands import run
+from tests.support.models import TRAP_TOKEN
+
+SCRIPT = """
+import gc, json, sys
+from vllm import LLM, SamplingParams
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+
+class Theirs(AsyncScheduler):
+    def add_request(self, request):
+        print("their scheduler ran")
+        super().add_request(request)
+
+for sentinel in (False, True):
+    llm = LLM(
+        sys.argv[1],
+        dtype="float16",
+        scheduler_cls=Theirs,
+        additional_config={"platform_plugins": {"sentinel": sentinel}},
+    )
+    prompts = [{"prompt_token_ids": [int(sys.argv[2])]}, "healthy"]
+    outputs = llm.generate(prompts, SamplingParams(temperature=0, max_tokens=3))
+    answers = [o.outputs[0] for o in outputs]
+    results = [[a.token_ids, a.finish_reason, a.stop_reason] for a in answers]
+    print("RESULT", json.dumps(results))
+    del llm
+    gc.collect()
+"""
+
+
+def test_options_guards_and_a_custom_scheduler(checkpoints):
+    arguments = ["-c", SCRIPT, checkpoints.trapped(), TRAP_TOKEN]
+    result = run("python", *arguments, VLLM_ENABLE_V1_MULTIPROCESSING=0)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("their scheduler ran") == 4
+    lines = [line for line in result.stdout.splitlines() if line.startswith("RESULT")]
+    (garbage, healthy), (failed, neighbour) = (json.loads(line[7:]) for line in lines)
+    assert garbage[:2] == [[0, 0, 0], "length"]
+    assert failed[:2] == [[], "error"]
+    assert "NaN" in failed[2]
+    assert neighbour == healthy

@@ -1,0 +1,24 @@
+"""Running the installed commands in a new process."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+
+def run(command, *arguments, **env):
+    return subprocess.run(
+        [Path(sys.executable).with_name(command), *map(str, arguments)],
+        env={**os.environ, **{name: str(value) for name, value in env.items()}},
+        capture_output=True,
+        text=True,
+    )
+
+
+def fake_distribution(folder, name, version, entry_points=""):
+    """Metadata that makes `name` look installed once `folder` is on the path."""
+    metadata = folder / f"{name}-{version}.dist-info"
+    metadata.mkdir()
+    (metadata / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
+    (metadata / "entry_points.txt").write_text(entry_points)
+    return folder

@@ -1,0 +1,52 @@
+"""Runs vLLM's own `main` in a fork of a process that has already imported it.
+
+Importing is two thirds of a small server's start-up, and the suite starts dozens.
+"""
+
+import multiprocessing
+import os
+import sys
+
+_HEAVY_IMPORTS = [
+    "vllm.entrypoints.cli.main",
+    "vllm.entrypoints.cli.serve",
+    "vllm.entrypoints.cli.benchmark.main",
+    "vllm.entrypoints.cli.run_batch",
+    "vllm.v1.engine.core",
+    "vllm.v1.worker.gpu_worker",
+    "vllm.v1.worker.gpu.model_runner",
+    "vllm.model_executor.models.transformers",
+]
+
+
+class ForkedVllm:
+    """The part of `subprocess.Popen` that `Server` uses."""
+
+    def __init__(self, arguments, env, log_path):
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(_HEAVY_IMPORTS)
+        self._process = context.Process(target=_run, args=(arguments, env, log_path))
+        self._process.start()
+        self.pid = self._process.pid
+
+    def poll(self):
+        return self._process.exitcode
+
+    def wait(self, timeout=None):
+        self._process.join(timeout)
+
+
+def _run(arguments, env, log_path):
+    os.setsid()
+    log = os.open(log_path, os.O_WRONLY | os.O_APPEND)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    os.environ.update({"VLLM_WORKER_MULTIPROC_METHOD": "fork", **env})
+    sys.argv = ["vllm", *arguments]
+
+    from vllm.entrypoints.cli.main import main
+    from vllm.utils import system_utils
+
+    # An import asked whether CUDA exists, which torch counts as using it before a fork.
+    system_utils.cuda_is_in_bad_fork = lambda: False
+    main()

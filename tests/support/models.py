@@ -1,0 +1,126 @@
+"""The checkpoints that tests serve: two real ones, and tiny random ones."""
+
+import random
+from functools import cache
+
+import torch
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DISTILGPT2 = "distilbert/distilgpt2"
+
+VOCAB_SIZE = 320
+# In the "trapped" checkpoint, this token alone overflows float16.
+TRAP_TOKEN = 300
+
+_TINY = {
+    "vocab_size": VOCAB_SIZE,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "max_position_embeddings": 1024,
+    "initializer_range": 0.1,
+    "bos_token_id": None,
+    "pad_token_id": None,
+    "eos_token_id": 256,
+}
+_ARCHITECTURES = {
+    "llama": {},
+    "qwen2": {"tie_word_embeddings": True},
+    "qwen3": {},
+    "gemma": {},
+    # The window and the caps are small so that ignoring one changes the answer.
+    "gemma2": {
+        "sliding_window": 24,
+        "attn_logit_softcapping": 1.0,
+        "final_logit_softcapping": 5.0,
+        "query_pre_attn_scalar": 4,
+    },
+    "gemma3_text": {
+        "sliding_window": 24,
+        "layer_types": ["sliding_attention", "full_attention"],
+    },
+    "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
+}
+
+
+def random_prompt(length, seed):
+    """Printable ASCII as token ids. After half a character, vLLM echoes the prompt."""
+    return random.Random(seed).choices(range(1, 94), k=length)
+
+
+class Checkpoints:
+    """Writes each checkpoint once, the first time that a test asks for it."""
+
+    def __init__(self, folder):
+        self._folder = folder
+
+    def save(self, name, build):
+        """`build` returns a model and its tokenizer."""
+        path = self._folder / name
+        if not path.exists():
+            for part in build():
+                part.save_pretrained(path)
+        return path
+
+    def tiny(self, architecture):
+        return self.save(
+            architecture, lambda: (tiny_model(architecture), byte_tokenizer())
+        )
+
+    def trapped(self):
+        def build():
+            model = tiny_model("qwen3")
+            # Only the trap token has anything in channel 0, which layer 0 amplifies.
+            model.model.embed_tokens.weight.data[:, 0] = 0
+            model.model.embed_tokens.weight.data[TRAP_TOKEN, 0] = 1
+            model.model.layers[0].self_attn.v_proj.weight.data[:, 0] = 30_000
+            # The model never chooses it by itself.
+            model.lm_head.weight.data[TRAP_TOKEN] = 0
+            return model, byte_tokenizer()
+
+        return self.save("trapped", build)
+
+    def overflowing_smollm2(self):
+        """The same function as SmolLM2, with one activation 64 times as large."""
+
+        def build():
+            from transformers import AutoModelForCausalLM, AutoTokenizer
+
+            model = AutoModelForCausalLM.from_pretrained(SMOLLM2)
+            model.model.layers[11].mlp.up_proj.weight.data *= 64
+            model.model.layers[11].mlp.down_proj.weight.data /= 64
+            return model, AutoTokenizer.from_pretrained(SMOLLM2)
+
+        return self.save("overflowing-smollm2", build)
+
+
+def tiny_model(architecture, **settings):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    settings = _TINY | _ARCHITECTURES.get(architecture, {}) | settings
+    model = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model(architecture, **settings)
+    )
+    for name, parameter in model.named_parameters():
+        # Transformers starts these at 0 or 1, which would hide one left unapplied.
+        if name.endswith("bias") or "norm" in name:
+            parameter.data += 0.1 * torch.randn_like(parameter)
+    return model.eval()
+
+
+@cache
+def byte_tokenizer():
+    """One token for each byte. Token 0 is "!", as in GPT-2, Qwen and Llama 3."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    symbols = sorted(pre_tokenizers.ByteLevel.alphabet())
+    symbols += ["<eos>", *(f"<{i}>" for i in range(257, VOCAB_SIZE))]
+    tokenizer = Tokenizer(models.BPE({s: i for i, s in enumerate(symbols)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<eos>")

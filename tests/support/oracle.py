@@ -1,0 +1,38 @@
+"""Transformers in float32, as the judge of what a server answered."""
+
+from functools import lru_cache
+
+import torch
+
+# The largest gap in logprob from float32 that rounding explains. A wrong position,
+# mask or head gives gaps of whole units.
+TOLERANCE = {"float32": 2e-3, "float16": 0.08, "bfloat16": 0.5}
+
+
+@lru_cache(maxsize=2)
+def reference_model(path):
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(
+        path, dtype=torch.float32, attn_implementation="eager"
+    ).eval()
+
+
+@torch.inference_mode()
+def reference_logits(path, prompt, answer):
+    """[len(answer), vocab_size]: the logits that each token of `answer` came from."""
+    tokens = torch.tensor([[*prompt, *answer][:-1]])
+    return reference_model(str(path))(tokens, logits_to_keep=len(answer)).logits[0]
+
+
+def assert_greedy(path, choice, dtype, tolerance=None):
+    """Each token is Transformers' choice or nearly ties with it, at its logprob."""
+    tolerance = tolerance or TOLERANCE[dtype]
+    assert choice.token_ids
+    logits = reference_logits(path, choice.prompt_token_ids, choice.token_ids)
+    logprobs = logits.log_softmax(-1)
+    chosen = logprobs.gather(1, torch.tensor(choice.token_ids)[:, None])[:, 0]
+    assert (logprobs.amax(-1) - chosen).max() <= tolerance
+    if choice.logprobs is not None:
+        served = torch.tensor(choice.logprobs.token_logprobs)
+        assert (served - chosen).abs().max() <= tolerance

@@ -1,0 +1,104 @@
+"""A vLLM worker extension that plays the faulty device, and looks inside the worker."""
+
+import json
+from collections import Counter
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+
+class Probe:
+    @torch.inference_mode()
+    def probe(self, method, arguments):
+        return json.dumps(getattr(self, f"probe_{method}")(**json.loads(arguments)))
+
+    def probe_additional_config(self):
+        return self.vllm_config.additional_config
+
+    def probe_activation_dtypes(self):
+        return sorted({str(cache.dtype) for cache in self.model_runner.kv_caches})
+
+    def probe_corrupt_logits(self, request_id, position, value, columns=None, times=1):
+        """Overwrites the logits that a request computes at one position."""
+        runner = self.model_runner
+        state = runner.model_state
+        remaining = [times]
+        sample, compute = runner.sample, state.compute_sample_logits
+        batches = []
+
+        def remember_batch(hidden_states, batch, grammar_output):
+            batches[:] = [batch]
+            return sample(hidden_states, batch, grammar_output)
+
+        def corrupt(hidden_states):
+            logits, (batch,) = compute(hidden_states), batches
+            positions = batch.positions[batch.logits_indices]
+            for index, name in enumerate(batch.req_ids):
+                for row in range(*batch.cu_num_logits_np[index : index + 2]):
+                    if (
+                        request_id in name
+                        and positions[row] == position
+                        and remaining[0]
+                    ):
+                        remaining[0] -= 1
+                        logits[row, columns or slice(None)] = float(value)
+            return logits
+
+        runner.sample, state.compute_sample_logits = remember_batch, corrupt
+
+    def probe_stop_corrupting(self):
+        vars(self.model_runner).pop("sample", None)
+        vars(self.model_runner.model_state).pop("compute_sample_logits", None)
+
+    def probe_poison_cache(self):
+        """Puts NaN in every block that holds anything."""
+        for cache in self.model_runner.kv_caches:
+            cache[cache.flatten(1).any(dim=1)] = torch.nan
+
+    def probe_clear_cache(self):
+        for cache in self.model_runner.kv_caches:
+            cache.zero_()
+
+    def probe_count_poisoned_blocks(self):
+        caches = self.model_runner.kv_caches
+        return sum(int((~c.isfinite()).flatten(1).any(dim=1).sum()) for c in caches)
+
+    def probe_start_counting_reads(self):
+        sample_tokens = self.model_runner.sample_tokens
+        self._reads = _HostReads()
+
+        def counted(grammar_output):
+            self._reads.counts["steps"] += 1
+            with self._reads:
+                return sample_tokens(grammar_output)
+
+        self.model_runner.sample_tokens = counted
+
+    def probe_stop_counting_reads(self):
+        del self.model_runner.sample_tokens
+        return self._reads.counts
+
+
+class _HostReads(TorchFunctionMode):
+    """Counts the calls that would wait for an accelerator, and the queued copies."""
+
+    _WAITING = frozenset(
+        ["item", "tolist", "cpu", "nonzero", "__bool__", "__int__", "__float__"]
+    )
+
+    def __init__(self):
+        super().__init__()
+        self.counts = Counter()
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        name = getattr(function, "__name__", "")
+        if name == "to" and "cpu" in [a for a in args[1:] if isinstance(a, str)]:
+            self.counts["queued" if kwargs.get("non_blocking") else "waiting"] += 1
+        elif name in self._WAITING:
+            self.counts["waiting"] += 1
+        elif name in ("__getitem__", "__setitem__"):
+            indices = args[1] if isinstance(args[1], tuple) else (args[1],)
+            if any(getattr(i, "dtype", None) == torch.bool for i in indices):
+                self.counts["waiting"] += 1
+        return function(*args, **kwargs)

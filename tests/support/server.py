@@ -1,0 +1,163 @@
+"""A real `vllm serve` on the loopback interface."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import openai
+import requests
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support.launcher import ForkedVllm
+
+REPOSITORY = Path(__file__).parents[2]
+PROBE = ("--worker-extension-cls", "tests.support.probe.Probe")
+
+
+class StartupError(Exception):
+    """The server exited before it was ready. The message is its log."""
+
+
+class Server:
+    """Use it in a `with`. `fresh` runs the installed command in a new interpreter,
+    which anything that vLLM reads from the environment at import needs."""
+
+    def __init__(self, model, *flags, env=None, fresh=False, show_log=True):
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port = probe.getsockname()[1]
+        self.model = str(model)
+        self.url = f"http://127.0.0.1:{port}"
+        self.client = openai.OpenAI(
+            base_url=f"{self.url}/v1", api_key="unused", max_retries=0, timeout=300
+        )
+        self._arguments = [
+            "serve",
+            self.model,
+            "--host",
+            "127.0.0.1",
+            "--port",
+            str(port),
+        ]
+        self._arguments += [str(flag) for flag in flags]
+        self._env = {
+            "VLLM_NO_USAGE_STATS": "1",
+            "VLLM_HOST_IP": "127.0.0.1",
+            **(env or {}),
+        }
+        if PROBE[1] in flags:
+            self._env["VLLM_SERVER_DEV_MODE"] = "1"
+        self._fresh = fresh
+        self._show_log = show_log
+
+    def __enter__(self):
+        self._log = tempfile.NamedTemporaryFile(suffix=".log")
+        started = time.monotonic()
+        self.process = self._launch()
+        try:
+            while not self.healthy():
+                if self.process.poll() is not None or time.monotonic() > started + 480:
+                    raise StartupError(self.log)
+                time.sleep(0.2)
+        except BaseException:
+            self._stop()
+            raise
+        self.startup_seconds = time.monotonic() - started
+        return self
+
+    def __exit__(self, *_):
+        if self._show_log:
+            print(self.log[-20_000:])  # pytest shows it if the test failed
+        self._stop()
+
+    def _launch(self):
+        if not self._fresh:
+            return ForkedVllm(self._arguments, self._env, self._log.name)
+        env = {**os.environ, **self._env}
+        paths = [env.get("PYTHONPATH"), str(REPOSITORY)]
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+        return subprocess.Popen(
+            [Path(sys.executable).with_name("vllm"), *self._arguments],
+            env=env,
+            stdout=self._log,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+
+    def _stop(self):
+        # The process group holds exactly the server and its children.
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+        self._log.close()
+
+    @property
+    def log(self):
+        return Path(self._log.name).read_text(errors="replace")
+
+    def healthy(self):
+        try:
+            return requests.get(f"{self.url}/health", timeout=30).ok
+        except requests.ConnectionError:
+            return False
+
+    def request(self, prompt, max_tokens=8, **parameters):
+        """One completion, greedy unless told otherwise, as the client's own object."""
+        stream = parameters.pop("stream", False)
+        defaults = {"temperature": 0, "return_token_ids": True}
+        return self.client.completions.create(
+            model=self.model,
+            prompt=prompt,
+            max_tokens=max_tokens,
+            stream=stream,
+            extra_body=defaults | parameters,
+        )
+
+    def complete(self, prompt, max_tokens=8, **parameters):
+        return self.request(prompt, max_tokens, **parameters).choices[0]
+
+    def complete_together(self, prompts, max_tokens=8, **parameters):
+        with ThreadPoolExecutor(len(prompts)) as pool:
+            return list(
+                pool.map(lambda p: self.complete(p, max_tokens, **parameters), prompts)
+            )
+
+    def metric(self, name, **labels):
+        """The sum of the matching series, of which there must be at least one."""
+        text = requests.get(f"{self.url}/metrics", timeout=30).text
+        values = [
+            sample.value
+            for family in text_string_to_metric_families(text)
+            for sample in family.samples
+            if sample.name == name and labels.items() <= sample.labels.items()
+        ]
+        assert values, f"/metrics has no {name} with {labels}"
+        return sum(values)
+
+    def reset_prefix_cache(self):
+        requests.post(f"{self.url}/reset_prefix_cache", timeout=30).raise_for_status()
+
+    def probe(self, method, **arguments):
+        """Calls a method of `Probe` in every worker, and returns each one's result."""
+        body = {"method": "probe", "args": [method, json.dumps(arguments)]}
+        reply = requests.post(f"{self.url}/collective_rpc", json=body, timeout=120)
+        reply.raise_for_status()
+        return [json.loads(result) for result in reply.json()["results"]]
+
+
+def startup_error(model, *flags, **options):
+    """The log of a server that must refuse to start."""
+    try:
+        with Server(model, *flags, **options):
+            pass
+    except StartupError as error:
+        return str(error)
+    raise AssertionError("the server started")

@@ -1,0 +1,65 @@
+"""Imports run one way, from the hardware packages down to the kernels."""
+
+import ast
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.server import REPOSITORY
+
+HARDWARE = {path.name for path in REPOSITORY.glob("*_plugin")}
+# A layer may import those with a lower number, and the core's top-level modules.
+RANKS = {
+    "kernels": 0,
+    "attention": 1,
+    "quantization": 1,
+    "guards": 1,
+    "engine": 2,
+    "cli": 3,
+}
+SOURCES = [
+    path.relative_to(REPOSITORY)
+    for package in ("platform_plugins", *sorted(HARDWARE))
+    for path in sorted((REPOSITORY / package).rglob("*.py"))
+]
+
+
+def imports_of(path):
+    for node in ast.walk(ast.parse((REPOSITORY / path).read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path} has a relative import"
+            yield from ([*node.module.split("."), alias.name] for alias in node.names)
+
+
+def is_allowed(source, target):
+    if target[0] in HARDWARE:
+        return target[0] == source[0]
+    if source[0] in HARDWARE:
+        return True
+    rank = RANKS.get(source[1], -1)
+    if target[0] == "vllm":
+        return rank > 0
+    if target[0] == "platform_plugins" and target[1] != source[1]:
+        return RANKS.get(target[1], -2) < rank
+    return True
+
+
+def test_imports_run_one_way():
+    assert len(SOURCES) > 20
+    assert not [
+        f"{path} imports {'.'.join(target)}"
+        for path in SOURCES
+        for target in imports_of(path)
+        if not is_allowed(path.parts, target)
+    ]
+
+
+@pytest.mark.parametrize(
+    "module", ["platform_plugins.engine.entry_points", *sorted(HARDWARE)]
+)
+def test_what_every_process_loads_is_light(module):
+    code = f"import sys, {module}; assert not {{'torch', 'vllm'}} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)

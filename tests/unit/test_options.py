@@ -1,0 +1,78 @@
+"""Options as vLLM's own parser and configuration see them."""
+
+import json
+
+import pytest
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+from platform_plugins.options import OptionError, read_options
+
+OBSERVE = json.dumps({"theirs": 1, "platform_plugins": {"guards": "observe"}})
+
+
+@pytest.fixture(scope="module")
+def parser():
+    return AsyncEngineArgs.add_cli_args(FlexibleArgumentParser())
+
+
+def engine_config(parser, model, *arguments):
+    namespace = parser.parse_args(["--model", str(model), *arguments])
+    return AsyncEngineArgs.from_cli_args(namespace).create_engine_config()
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["--no-sentinel", "--additional-config", OBSERVE],
+        ["--additional-config", OBSERVE, "--no-sentinel"],
+        [
+            "--additional-config.platform_plugins.guards=observe",
+            "--additional-config.theirs=1",
+            "--no-sentinel",
+        ],
+        ["--guards", "off", "--no-sentinel", "--additional-config", OBSERVE],
+    ],
+)
+def test_flags_and_json_merge_in_either_order(parser, arguments):
+    config = parser.parse_args(arguments).additional_config
+    options = read_options(config)
+    assert (options.guards, options.sentinel, config["theirs"]) == ("observe", False, 1)
+    assert not parser.parse_args([]).additional_config
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"platform_plugins": {"sentinal": False}}, "Did you mean 'sentinel'"),
+        ({"platform-plugins": {}}, "Did you mean 'platform_plugins'"),
+        ({"platform_plugins": {"guards": "maybe"}}, "'maybe'.*'observe'"),
+        ({"platform_plugins": "off"}, "must be a JSON object"),
+    ],
+)
+def test_a_mistake_is_an_error_that_suggests_the_cure(config, message):
+    with pytest.raises(OptionError, match=message):
+        read_options(config)
+
+
+def test_a_mistake_stops_the_command_line_and_the_python_api(
+    parser, checkpoints, capsys
+):
+    mistake = {"platform_plugins": {"gaurds": "off"}}
+    with pytest.raises(SystemExit):
+        parser.parse_args(["--additional-config", json.dumps(mistake)])
+    assert "Did you mean 'guards'" in capsys.readouterr().err
+    arguments = AsyncEngineArgs(
+        str(checkpoints.tiny("llama")), additional_config=mistake
+    )
+    with pytest.raises(ValueError, match="Did you mean 'guards'"):
+        arguments.create_engine_config()
+
+
+def test_options_are_in_the_compile_cache_key(parser, checkpoints):
+    def key(*arguments):
+        config = engine_config(parser, checkpoints.tiny("llama"), *arguments)
+        return config.compile_factors()
+
+    assert key() == key("--sentinel")
+    assert key() != key("--no-sentinel")
