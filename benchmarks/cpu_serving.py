@@ -92,9 +92,8 @@ def main():
             for clients in (1, 16)
         }
         cache = re.search(r"KV cache takes (\S+) GiB", server.log)[1]
-        print(
-            f"Ready in {server.startup_seconds:.0f} s on {torch.get_num_threads()} threads."
-        )
+        threads = torch.get_num_threads()
+        print(f"Ready in {server.startup_seconds:.0f} s on {threads} threads.")
         print(
             f"Resident: {resident_gib(server):.2f} GiB in all processes, including the "
             f"part in use of a {cache} GiB KV cache."

@@ -8,7 +8,7 @@ os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
 
 # Triton decides at import whether to interpret, so these get a process of their own.
 if os.environ.get("TRITON_INTERPRET") != "1":
-    collect_ignore = ["runner_kernels"]
+    collect_ignore = ["interpreted"]
 
 
 @pytest.fixture(scope="session")

@@ -43,6 +43,6 @@ def test_sampling_without_triton():
     subprocess.run(
         [sys.executable, "-c", f"{hide_triton}; {run}"],
         env=env,
-        cwd=script.parents[2],
+        cwd=script.parents[3],
         check=True,
     )
