@@ -1,10 +1,13 @@
 """Parses the command line and runs one subcommand."""
 
 import argparse
+import sys
 from collections.abc import Sequence
+from importlib import import_module
 
 from platform_plugins import __version__
-from platform_plugins.cli import info
+
+_COMMANDS = ("info", "selftest")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -13,7 +16,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(title="commands", required=True)
-    for name, command in {"info": info}.items():
+    argv = sys.argv[1:] if argv is None else argv
+    # `selftest` runs with only torch and Triton, where the others cannot be imported.
+    for name in [name for name in argv[:1] if name in _COMMANDS] or _COMMANDS:
+        command = import_module(f"platform_plugins.cli.{name}")
         subparser = commands.add_parser(
             name, help=command.__doc__, description=command.__doc__
         )

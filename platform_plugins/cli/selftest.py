@@ -1,0 +1,143 @@
+"""Check the kernels on this machine's device against float64 references."""
+
+import argparse
+import json
+import platform
+import sys
+import time
+from collections import Counter
+from contextlib import redirect_stdout
+from dataclasses import asdict
+from importlib import metadata, util
+from typing import TYPE_CHECKING, Any
+
+from platform_plugins import __version__
+
+# torch takes seconds to import, which `--help` and the other commands need not wait.
+if TYPE_CHECKING:
+    import torch
+
+    from platform_plugins.kernels.conformance.runner import Check, Result
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--json",
+        nargs="?",
+        const="-",
+        metavar="FILE",
+        type=argparse.FileType("w"),
+        help="write a report for a bug report to FILE, or else to standard output",
+    )
+    parser.add_argument("--bench", action="store_true", help="also time each case")
+    parser.add_argument(
+        "--only",
+        default="",
+        metavar="TEXT",
+        help="run the checks whose operation, kernel or case contains TEXT",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    with redirect_stdout(sys.stderr if args.json is sys.stdout else sys.stdout):
+        report = _test(args.only, args.bench)
+    if args.json:
+        print(json.dumps(report, indent=2), file=args.json, flush=True)
+    return 0 if report["summary"]["passed"] and not report["summary"]["failed"] else 1
+
+
+def _test(only: str, bench: bool) -> dict[str, Any]:
+    import torch
+
+    from platform_plugins.kernels.conformance.runner import Status, run_check
+
+    started = time.monotonic()
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    machine = _describe(device)
+    print(f"Checking kernels on {machine['device']['name']}")
+    notes: list[str] = []
+    checks = [
+        check
+        for check in _collect(device, notes)
+        if only.lower()
+        in f"{check.operation} {check.implementation} {check.case}".lower()
+    ]
+    if not checks:
+        notes.append(f"No check matches --only {only!r}.")
+    results = []
+    for number, check in enumerate(checks, 1):
+        results.append(run_check(check, bench=bench))
+        print(f"[{number:>3}/{len(checks)}] {_line(results[-1])}", flush=True)
+
+    seconds = round(time.monotonic() - started)
+    for status in (Status.UNSUPPORTED, Status.FAILED):
+        if lines := [_line(result) for result in results if result.status is status]:
+            print(f"\n{status.capitalize()}:", *lines, sep="\n  ")
+    print(f"\nFinished in {seconds} s")
+    for name in dict.fromkeys(result.implementation for result in results):
+        counts = Counter(r.status for r in results if r.implementation == name)
+        print(f"  {name}: " + ", ".join(f"{counts[s]} {s}" for s in Status))
+    for note in notes:
+        print(note)
+    counts = Counter(result.status for result in results)
+    return {
+        **machine,
+        "summary": {status.value: counts[status] for status in Status},
+        "seconds": seconds,
+        "notes": notes,
+        "results": [asdict(result) for result in results],
+    }
+
+
+def _collect(device: "torch.device", notes: list[str]) -> list["Check"]:
+    """Every check for the device. What is left out, and why, goes in `notes`."""
+    from platform_plugins.kernels.conformance import OPERATIONS
+
+    checks = [check for operation in OPERATIONS for check in operation.checks(device)]
+    if device.type != "cuda":
+        notes.append("Not checked: the GPU kernels, since torch sees no GPU.")
+    elif util.find_spec("vllm") is None:
+        notes.append("Not checked: vLLM's own kernels, since it is not installed.")
+    else:
+        from platform_plugins.engine import stock_attention
+
+        try:
+            checks += stock_attention.checks(device, notes)
+        except Exception as error:  # noqa: BLE001 - ours can be checked without vLLM
+            notes.append(f"Not checked: vLLM's own kernels, since it raised {error!r}.")
+    return checks
+
+
+def _line(result: "Result") -> str:
+    detail = result.reason or f"error {result.error:.1e}"
+    if result.microseconds is not None:
+        detail += f", {result.microseconds:.1f} us"
+    return (
+        f"{result.implementation:<13}{result.case:<29}{result.dtype:<9}"
+        f"{result.status}: {detail}"
+    )
+
+
+def _describe(device: "torch.device") -> dict[str, Any]:
+    import torch
+
+    from platform_plugins.kernels.chips import chip_of
+
+    versions = {
+        "vllm-platform-plugins": __version__,
+        "python": platform.python_version(),
+        "system": platform.platform(),
+        "torch": torch.__version__,
+        "cuda": torch.version.cuda,
+        "rocm": torch.version.hip,
+    }
+    for package in metadata.distributions():
+        # Vendors publish Triton under several names.
+        if package.name == "vllm" or "triton" in (package.name or ""):
+            versions[package.name] = package.version
+    about: dict[str, Any] = {"name": f"the CPU ({platform.machine()})"}
+    if device.type == "cuda":
+        card = torch.cuda.get_device_properties(device)
+        about = {"name": card.name, "memory_bytes": card.total_memory}
+        about |= asdict(chip_of(device))
+    return {"versions": versions, "device": about}
