@@ -141,7 +141,7 @@ def measure(shape: Shape, dtype: torch.dtype) -> dict[str, float]:
         launches = [prepare(layer) for layer in layers]
         output.fill_(torch.nan)
         returned = launches[0]()
-        result = (output if returned is None else returned).view_as(output).float()
+        result = (output if returned is None else returned).reshape_as(output).float()
         ours = result if ours is None else ours
         compare(result, ours, 2 * TOLERANCES[dtype])
         timings[name] = microseconds(launches, DEVICE)

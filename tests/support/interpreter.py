@@ -1,14 +1,16 @@
-"""Makes Triton's interpreter right for bfloat16 and float8.
+"""Makes Triton's interpreter right for bfloat16 and float8, and faster.
 
 It stores both as unsigned integers, and then multiplies, compares and casts those
 integers or rounds them wrongly. Here each such operation goes through float32.
 """
 
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
 import torch
 import triton.language as tl
+from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 _EMULATED = {
@@ -39,6 +41,38 @@ def _narrow(values, target):
 @cache
 def repair_interpreter():
     """Safe to call more than once."""
+    _repair_narrow_floats()
+    _drop_overheads()
+
+
+def _drop_overheads():
+    """These two took 70% of the time of an attention case."""
+    builder = interpreter.interpreter_builder
+    # It computes every integer sum twice, for assertions that are switched off.
+    builder.options = replace(builder.options, sanitize_overflow=False)
+
+    # It patches triton.language at each call of a helper; once a launch is enough.
+    launch = interpreter.GridExecutor.__call__
+    call = interpreter.InterpretedFunction.__call__
+    patched_for = set()
+
+    def launch_afresh(self, *args, **kwargs):
+        try:
+            return launch(self, *args, **kwargs)
+        finally:
+            patched_for.clear()
+
+    def call_helper(self, *args, **kwargs):
+        if self.fn.__module__ in patched_for:
+            return self.rewrite()(*args, **kwargs)
+        patched_for.add(self.fn.__module__)
+        return call(self, *args, **kwargs)
+
+    interpreter.GridExecutor.__call__ = launch_afresh
+    interpreter.InterpretedFunction.__call__ = call_helper
+
+
+def _repair_narrow_floats():
     cast_impl = InterpreterBuilder.cast_impl
     fp_to_fp = InterpreterBuilder.create_fp_to_fp
     binary_op = InterpreterBuilder.binary_op

@@ -49,8 +49,8 @@ def build(
     shape = (len(free) + 1, size, case.num_kv_heads, 2 * case.head_size)
     cache = torch.full(shape, case.stale, dtype=torch.float32)
     # As in a model, the query is a slice of a wider projection.
-    shape = (case.num_tokens, case.num_heads + 2, case.head_size)
-    projection = torch.full(shape, case.stale, dtype=dtype)
+    wider = (case.num_tokens, case.num_heads + 2, case.head_size)
+    projection = torch.full(wider, case.stale, dtype=dtype)
     slopes = torch.linspace(0.01, 0.3, case.num_heads) if case.alibi else None
     sinks = torch.arange(case.num_heads) % 8 - 1.0 if case.sinks else None
 
