@@ -2,6 +2,7 @@
 
 import platform
 
+from platform_plugins.core_kernels import TORCH_ATTENTION
 from platform_plugins.hardware import Detection, Hardware, Kernel, Presence
 
 
@@ -13,11 +14,12 @@ HARDWARE = Hardware(
     name="cpu",
     detect=detect,
     platform="cpu_plugin.platform.CpuPluginPlatform",
-    attention_backends=(
-        Kernel(
-            "TORCH_PAGED",
-            "platform_plugins.attention.torch_backend.TorchAttentionBackend",
-        ),
+    attention_backends=(TORCH_ATTENTION,),
+    dense_gemms=(
+        Kernel("onednn", "cpu_plugin.dense.OneDnnGemm"),
+        Kernel("fbgemm", "cpu_plugin.dense.FbgemmGemm"),
+        Kernel("portable", "cpu_plugin.dense.PortableGemm"),
     ),
+    fp32_reductions=("attention", "gemm", "allreduce", "logits"),
     last_resort=True,
 )

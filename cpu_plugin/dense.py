@@ -1,9 +1,10 @@
-"""Unquantized matmuls on the CPU. Each sums in fp32 and rounds once.
+"""Unquantized matmuls on the CPU. All but NarrowGemm sum in fp32 and round once.
 
 Plain `F.linear` in 16 bits is tens of times slower on a CPU without instructions for
 that type, and in float32 it repacks the weight on every call.
 """
 
+import functools
 import math
 from abc import ABC, abstractmethod
 
@@ -13,8 +14,6 @@ import torch.nn.functional as F
 
 class DenseGemm(ABC):
     """`x @ weight.T + bias` for a weight of shape [out_features, in_features]."""
-
-    name: str
 
     @abstractmethod
     def __init__(self, weight: torch.Tensor) -> None: ...
@@ -28,8 +27,6 @@ class DenseGemm(ABC):
 
 
 class OneDnnGemm(DenseGemm):
-    name = "oneDNN"
-
     def __init__(self, weight: torch.Tensor) -> None:
         self._packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 16)
 
@@ -47,8 +44,6 @@ class OneDnnGemm(DenseGemm):
 
 class FbgemmGemm(DenseGemm):
     """Keeps the weight in float16 and widens it in registers."""
-
-    name = "FBGEMM"
 
     def __init__(self, weight: torch.Tensor) -> None:
         self._unscale = 1.0
@@ -83,8 +78,6 @@ class FbgemmGemm(DenseGemm):
 class PortableGemm(DenseGemm):
     """Widens a slice of the weight at a time, so that the slice stays in cache."""
 
-    name = "PyTorch"
-
     def __init__(self, weight: torch.Tensor) -> None:
         self._slices = weight.split(max(16, (1 << 19) // weight.shape[1]))
 
@@ -102,11 +95,37 @@ class PortableGemm(DenseGemm):
         return sums.to(x.dtype)
 
 
-DENSE_GEMMS: tuple[type[DenseGemm], ...] = (OneDnnGemm, FbgemmGemm, PortableGemm)
+class NarrowGemm(DenseGemm):
+    """What `--fp32-reduce none` selects: split-K with partial sums kept in the weight's
+    type, as in the GPU kernels that the option cures. It reproduces their failures."""
+
+    def __init__(self, weight: torch.Tensor) -> None:
+        self._parts = [PortableGemm(part) for part in weight.chunk(8, dim=1)]
+
+    @staticmethod
+    def supports(weight: torch.Tensor) -> bool:
+        return True
+
+    def __call__(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        parts = zip(self._parts, x.chunk(8, dim=-1), strict=True)
+        sums = functools.reduce(torch.add, (gemm(part, None) for gemm, part in parts))
+        return sums if bias is None else sums + bias
 
 
-def choose_dense_gemm(weight: torch.Tensor) -> DenseGemm:
-    return next(gemm for gemm in DENSE_GEMMS if gemm.supports(weight))(weight)
+@functools.cache
+def check_dense_gemm(gemm: type[DenseGemm], dtype: torch.dtype) -> str | None:
+    """Why the kernel is wrong on this CPU, or None if it is right."""
+    generator = torch.Generator().manual_seed(0)
+    x, weight = (
+        torch.randn(rows, 1000, generator=generator, dtype=torch.float32).to(dtype)
+        for rows in (3, 40)
+    )
+    exact = x.double() @ weight.double().T
+    error = (gemm(weight)(x, None) - exact).norm() / exact.norm()
+    # One rounding gives about a fifth of eps.
+    if error <= max(torch.finfo(dtype).eps / 3, 1e-5):
+        return None
+    return f"is off from a float64 matmul by {error:.1e} on this CPU"
 
 
 def _has_avx2() -> bool:

@@ -1,36 +1,52 @@
 """Runs vLLM's unquantized linear layers on `cpu_plugin.dense`."""
 
-from functools import cache
+from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
+from vllm.config import VllmConfig
+from vllm.platforms import current_platform
 from vllm.triton_utils.dispatcher import register_kernels
 
-from cpu_plugin.dense import choose_dense_gemm
-from platform_plugins.log import get_logger
+from cpu_plugin.dense import DenseGemm, NarrowGemm, check_dense_gemm
+from platform_plugins.kernel_choice import choose_kernel, log_choice
+from platform_plugins.options import read_options
 
-logger = get_logger(__name__)
 
-
-@cache
-def register_dense_gemms() -> None:
+def register_dense_gemms(vllm_config: VllmConfig) -> None:
+    requested = read_options(vllm_config.additional_config).gemm_kernel
+    in_fp32 = "gemm" in current_platform.reductions(vllm_config)
     # vLLM's own choice calls operators that only its CPU build has.
     stock = "vllm.model_executor.layers.utils.dispatch_cpu_unquantized_gemm"
-    register_kernels({stock: _prepare_layer})
+    register_kernels({stock: partial(_prepare_layer, requested, in_fp32)})
 
 
-def _prepare_layer(layer: torch.nn.Module, remove_weight: bool) -> None:
-    weight = layer.get_parameter("weight").data
+def _prepare_layer(
+    requested: str | None, in_fp32: bool, layer: Any, remove_weight: bool
+) -> None:
+    weight = layer.weight.data
     if weight.is_meta or weight.ndim != 2:
-        layer.cpu_linear = F.linear  # type: ignore[assignment]
+        layer.cpu_linear = F.linear
         return
-    gemm = choose_dense_gemm(weight)
-    _log_choice(gemm.name, weight.dtype)
-    layer.cpu_linear = lambda x, _weight, bias: gemm(x, bias)  # type: ignore[assignment]
+    gemm = _choose(weight, requested, in_fp32)(weight)
+    layer.cpu_linear = lambda x, _weight, bias: gemm(x, bias)
     if remove_weight:
         layer.weight = torch.nn.Parameter(weight.new_empty(0), requires_grad=False)
 
 
-@cache
-def _log_choice(name: str, dtype: torch.dtype) -> None:
-    logger.info("Matmuls in %s run on %s: the fastest that fits this CPU.", dtype, name)
+def _choose(
+    weight: torch.Tensor, requested: str | None, in_fp32: bool
+) -> type[DenseGemm]:
+    job = f"{str(weight.dtype).removeprefix('torch.')} matmuls"
+    if not in_fp32 and requested is None and weight.element_size() == 2:
+        log_choice(job, "slow 16-bit partial sums", "--fp32-reduce leaves out gemm")
+        return NarrowGemm
+
+    def objection(gemm: type[DenseGemm]) -> str | None:
+        if not gemm.supports(weight):
+            return "does not take these weights on this CPU"
+        return check_dense_gemm(gemm, weight.dtype)
+
+    declared = current_platform.hardware().dense_gemms
+    return choose_kernel(job, declared, requested, objection).load()

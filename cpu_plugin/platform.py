@@ -23,13 +23,22 @@ class CpuPluginPlatform(TritonlessPlatform, CpuPlatform):
         import vllm.v1.worker.cpu.shm  # noqa: F401
 
         from cpu_plugin.activations import define_missing_activations
-        from cpu_plugin.linear import register_dense_gemms
         from cpu_plugin.memory import register_lazy_cache_allocation
 
         super().register_triton_kernel_overrides()
         define_missing_activations()
-        register_dense_gemms()
         register_lazy_cache_allocation()
+
+    @classmethod
+    def known_holes(cls, vllm_config: "VllmConfig") -> set[str]:
+        return {"attention", "gemm"}
+
+    @classmethod
+    def prepare_worker(cls, vllm_config: "VllmConfig") -> None:
+        from cpu_plugin.linear import register_dense_gemms
+
+        super().prepare_worker(vllm_config)
+        register_dense_gemms(vllm_config)
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:

@@ -8,7 +8,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import Enum
 from functools import cache
+from importlib import import_module
 from importlib.metadata import entry_points
+from typing import Any
 
 from platform_plugins.log import get_logger
 
@@ -36,6 +38,22 @@ class Kernel:
     """What users type to ask for it."""
     class_path: str
 
+    def load(self) -> Any:
+        module, _, name = self.class_path.rpartition(".")
+        return getattr(import_module(module), name)
+
+
+@dataclass(frozen=True)
+class Chip:
+    """A row of a vendor's table of what its chips can do."""
+
+    name: str
+    cards: str
+    bfloat16: bool = True
+    """Whether it has instructions for bfloat16."""
+    narrow_gemms: tuple[str, ...] = ()
+    """vLLM's quantized kernels that sum in 16 bits on it."""
+
 
 @dataclass(frozen=True)
 class Hardware:
@@ -47,7 +65,10 @@ class Hardware:
     """In order of preference."""
     quantized_gemms: tuple[Kernel, ...] = ()
     """In order of preference."""
+    dense_gemms: tuple[Kernel, ...] = ()
+    """In order of preference. Empty leaves unquantized layers to vLLM."""
     fp32_reductions: tuple[str, ...] = ()
+    """Those of `options.REDUCTIONS` that its platform can switch on."""
     last_resort: bool = False
     """Chosen only when nothing else, vLLM included, claims the machine."""
 

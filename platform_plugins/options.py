@@ -4,11 +4,13 @@ import difflib
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from platform_plugins.spelling import suggest
 
 CONFIG_KEY = "platform_plugins"
+
+REDUCTIONS = ("attention", "gemm", "allreduce", "logits", "state")
 
 
 class OptionError(ValueError):
@@ -28,6 +30,43 @@ class Options(BaseModel):
         description="Never emit a token drawn from logits that are NaN, +inf or "
         "all -inf.",
     )
+    recovery: bool = Field(
+        default=True,
+        description="Recompute a request that the sentinel flags before failing it.",
+    )
+    fp32_reduce: tuple[str, ...] = Field(
+        default=("auto",),
+        description="What to sum in fp32: 'auto' closes this chip's known holes; 'all'; "
+        f"'none'; or a list out of {', '.join(REDUCTIONS)}. A list adds to 'auto', "
+        "or stands alone if 'none' is in it.",
+    )
+    attention_reduce_in_fp32: bool = Field(
+        default=False, description="Adds 'attention' to fp32_reduce."
+    )
+    gemm_kernel: str | None = Field(
+        default=None,
+        description="A matmul kernel by name, in place of the automatic choice. "
+        "`vllm-platform info` lists them.",
+    )
+
+    @field_validator("fp32_reduce", mode="before")
+    @classmethod
+    def _split_reductions(cls, value: object) -> object:
+        items = [value] if isinstance(value, str) else value
+        if not isinstance(items, list | tuple):
+            return value
+        names = {
+            name
+            for item in items
+            for name in str(item).lower().replace(",", " ").split()
+        }
+        known = {"auto", "all", "none", *REDUCTIONS}
+        for name in sorted(names - known):
+            raise ValueError(f"there is no {name!r}. {suggest(name, known)}")
+        if "none" in names and names & {"auto", "all"}:
+            raise ValueError("'none' contradicts 'auto' and 'all'")
+        # Sorted, so that the same choice always gives the same compile cache key.
+        return tuple(sorted(names or {"none"}))
 
     @property
     def enforcing(self) -> bool:

@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from vllm.config import VllmConfig
+from vllm.config import VllmConfig, get_current_vllm_config
+from vllm.platforms import current_platform
 from vllm.v1.attention.backend import (
     AttentionBackend,
     AttentionImpl,
@@ -13,6 +14,7 @@ from vllm.v1.attention.backend import (
 )
 from vllm.v1.kv_cache_interface import AttentionSpec
 
+from platform_plugins.attention.check import check_on_device
 from platform_plugins.kernels.torch_attention import (
     AttentionPlan,
     paged_attention,
@@ -103,6 +105,10 @@ class TorchAttentionImpl(AttentionImpl):
         self.logits_soft_cap = logits_soft_cap
         self.kv_sharing_target_layer_name = kv_sharing_target_layer_name
         self.sinks = sinks
+        vllm_config = get_current_vllm_config()
+        in_fp32 = "attention" in current_platform.reductions(vllm_config)
+        self.acc_dtype = torch.float32 if in_fp32 else vllm_config.model_config.dtype
+        check_on_device("TORCH_PAGED", head_size, num_heads, num_kv_heads)
 
     def forward(
         self,
@@ -131,6 +137,7 @@ class TorchAttentionImpl(AttentionImpl):
             self.logits_soft_cap,
             self.alibi_slopes,
             self.sinks,
+            self.acc_dtype,
         )
         return output
 

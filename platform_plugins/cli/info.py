@@ -16,6 +16,7 @@ _PACKAGES = ("vllm", "torch", "triton", "transformers", "xgrammar")
 _KERNEL_LISTS = {
     "attention_backends": "attention backends",
     "quantized_gemms": "quantized GEMMs",
+    "dense_gemms": "dense GEMMs",
     "fp32_reductions": "fp32 reductions",
 }
 
@@ -75,5 +76,6 @@ def _describe(hardware: Hardware) -> dict[str, Any]:
         "platform": hardware.platform,
         "attention_backends": [kernel.name for kernel in hardware.attention_backends],
         "quantized_gemms": [kernel.name for kernel in hardware.quantized_gemms],
+        "dense_gemms": [kernel.name for kernel in hardware.dense_gemms],
         "fp32_reductions": list(hardware.fp32_reductions),
     }

@@ -1,4 +1,4 @@
-"""Which vLLM releases we run on. Imports none of them."""
+"""Which vLLM releases we run on. Importing this imports none of them."""
 
 from importlib.metadata import PackageNotFoundError, version
 
@@ -23,3 +23,10 @@ def unsupported_vllm() -> str | None:
     if Version(found).release[:2] != SUPPORTED_VLLM:
         return f"vLLM {found} is installed, but this release supports vLLM {supported}"
     return None
+
+
+def rocm_architecture() -> str:
+    """vLLM keeps the gfx name private, and asking torch would initialise the card."""
+    from vllm.platforms.rocm import _GCN_ARCH
+
+    return str(_GCN_ARCH)

@@ -40,8 +40,6 @@ def activate() -> None:
 
     if isinstance(current_platform, PluginPlatform):
         current_platform.activate()
-    elif vllm.envs.VLLM_TARGET_DEVICE == "cpu":
-        _warn_guards_off("VLLM_TARGET_DEVICE=cpu makes vLLM skip platform plugins")
     else:
         _warn_guards_off(f"{type(current_platform).__name__} is not a PluginPlatform")
 

@@ -22,17 +22,20 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
 
     def add(option: str, action: type[argparse.Action], **kwargs: Any) -> None:
-        field = Options.model_fields[option]
         group.add_argument(
             "--" + option.replace("_", "-"),
             action=action,
             default=argparse.SUPPRESS,
-            help=f"{field.description} (default: {field.default})",
+            help=Options.model_fields[option].description,
             **kwargs,
         )
 
     add("guards", _SetOption, metavar="{on,observe,off}")
     add("sentinel", _SwitchOption)
+    add("recovery", _SwitchOption)
+    add("fp32_reduce", _SetOption, nargs="+", metavar="NAME")
+    add("attention_reduce_in_fp32", _SwitchOption)
+    add("gemm_kernel", _SetOption, metavar="NAME")
 
 
 class _SetOption(argparse.Action):

@@ -38,7 +38,10 @@ FAILED = Metric(
 EVICTED = Metric(
     "vllm:guard_evicted_blocks", "KV cache blocks evicted after a fault in the model."
 )
-METRICS = (FLAGGED, FAILED, EVICTED)
+RECOMPUTED = Metric(
+    "vllm:guard_recomputations", "Times that a flagged request was computed again."
+)
+METRICS = (FLAGGED, FAILED, EVICTED, RECOMPUTED)
 
 
 class GuardCounts:

@@ -8,6 +8,7 @@ import functools
 from typing import Any
 
 from vllm.config import SchedulerConfig
+from vllm.platforms import current_platform
 from vllm.v1.metrics.loggers import StatLoggerManager
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
@@ -42,6 +43,7 @@ def _guard_runner() -> None:
         from platform_plugins.engine.runner import guard_runner
 
         stock(self)
+        current_platform.prepare_worker(self.vllm_config)
         guard_runner(self.worker)
 
     WorkerWrapperBase.init_device = init_device

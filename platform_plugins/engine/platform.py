@@ -12,8 +12,10 @@ from vllm.platforms.interface import Platform
 from platform_plugins.engine.flags import add_flags
 from platform_plugins.engine.selection import select
 from platform_plugins.hardware import Hardware
+from platform_plugins.kernel_choice import check_gemm_name
 from platform_plugins.log import get_logger
 from platform_plugins.options import CONFIG_KEY, read_options
+from platform_plugins.reductions import Reductions, resolve_reductions
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -56,6 +58,31 @@ class PluginPlatform(Platform):
             # Spelt out in full, so that vLLM's compile cache key covers defaults too.
             resolved = read_options(given).model_dump(mode="json")
             vllm_config.additional_config = {**given, CONFIG_KEY: resolved}
+        if vllm_config.model_config is not None:
+            from platform_plugins.engine.reductions import configure_reductions
+
+            check_gemm_name(cls.hardware(), read_options(given).gemm_kernel)
+            configure_reductions(vllm_config, cls.reductions(vllm_config))
+
+    @classmethod
+    def known_holes(cls, vllm_config: "VllmConfig") -> set[str]:
+        """The reductions that `--fp32-reduce auto` switches on."""
+        return set()
+
+    @classmethod
+    def reductions(cls, vllm_config: "VllmConfig") -> Reductions:
+        options = read_options(vllm_config.additional_config)
+        return resolve_reductions(options, cls.hardware(), cls.known_holes(vllm_config))
+
+    @classmethod
+    def prepare_worker(cls, vllm_config: "VllmConfig") -> None:
+        """Runs in each worker once its device is up, before the model is built."""
+        from platform_plugins.engine.reductions import widen_all_reduce
+
+        reductions = cls.reductions(vllm_config)
+        logger.info("Summing in fp32: %s.", reductions)
+        if "allreduce" in reductions:
+            widen_all_reduce()
 
     @classmethod
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:

@@ -1,5 +1,6 @@
 """Decides which hardware, if any, this process runs on."""
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -32,6 +33,8 @@ def select() -> Selection:
         return Selection(f"{envs.HARDWARE} is none")
     if reason := unsupported_vllm():
         return Selection(reason)
+    if os.environ.get("VLLM_TARGET_DEVICE", "").lower() == "cpu":
+        return Selection("VLLM_TARGET_DEVICE=cpu makes vLLM skip platform plugins")
     return _by_name(requested) if requested else _by_detection()
 
 
@@ -48,6 +51,9 @@ def _by_name(name: str) -> Selection:
     if name not in installed:
         hint = suggest(name, [*installed, "none"])
         return Selection(f"{envs.HARDWARE} is {name!r}. {hint}", refused=True)
+    detection = detect(installed[name])
+    if detection.presence is not Presence.USABLE:
+        logger.warning("%s is %s, though: %s", envs.HARDWARE, name, detection.reason)
     return Selection(f"{envs.HARDWARE} is {name}", installed[name])
 
 
@@ -64,12 +70,14 @@ def _by_detection() -> Selection:
 
     from vllm.platforms import builtin_platform_plugins
 
-    if builtin := _first_claim(builtin_platform_plugins):
+    unusable = {h.name: d.reason for h, d in found if d.presence is Presence.UNUSABLE}
+    # vLLM would claim a card whose driver is too old, and fail later with no cure.
+    builtins = {n: f for n, f in builtin_platform_plugins.items() if n not in unusable}
+    if builtin := _first_claim(builtins):
         return Selection(f"vLLM's own {builtin} platform claims this machine")
-    for _, detection in found:
-        if detection.presence is Presence.UNUSABLE:
-            escape = f"To serve from the CPU instead, set {envs.HARDWARE}=cpu."
-            return Selection(f"{detection.reason} {escape}", refused=True)
+    if unusable:
+        escape = f"To serve from the CPU instead, set {envs.HARDWARE}=cpu."
+        return Selection(" ".join([*unusable.values(), escape]), refused=True)
     if usable:
         hardware, detection = usable[0]
         return Selection(f"no accelerator was found; {detection.reason}", hardware)

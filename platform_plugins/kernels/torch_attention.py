@@ -114,6 +114,7 @@ def paged_attention(
     soft_cap: float | None = None,
     alibi_slopes: torch.Tensor | None = None,
     sinks: torch.Tensor | None = None,
+    acc_dtype: torch.dtype = torch.float32,
 ) -> None:
     """query, output: [num_tokens, num_heads, head_size]. Others: [num_heads]."""
     _, num_heads, head_size = query.shape
@@ -126,11 +127,13 @@ def paged_attention(
         by_head = (num_spans, num_kv_heads, num_heads // num_kv_heads, num_queries, -1)
 
         # Raw scores can pass 65504 with every input well inside float16's range.
-        entries = cache.index_select(0, tile.cache_rows).float()
+        entries = cache.index_select(0, tile.cache_rows).to(acc_dtype)
         keys, values = entries.view(batch, -1, 2 * head_size).split(head_size, dim=-1)
-        queries = query[tile.tokens].float().view(num_spans, num_queries, num_heads, -1)
+        queries = (
+            query[tile.tokens].to(acc_dtype).view(num_spans, num_queries, num_heads, -1)
+        )
         queries = queries.transpose(1, 2).reshape(batch, -1, head_size)
-        scores = torch.bmm(queries * scale, keys.transpose(1, 2))
+        scores = torch.bmm(queries, keys.transpose(1, 2)).mul_(scale)
 
         if soft_cap:
             scores.div_(soft_cap).tanh_().mul_(soft_cap)

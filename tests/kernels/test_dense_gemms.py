@@ -3,15 +3,21 @@
 import pytest
 import torch
 
-from cpu_plugin.dense import DENSE_GEMMS, choose_dense_gemm
+from cpu_plugin.dense import (
+    FbgemmGemm,
+    NarrowGemm,
+    OneDnnGemm,
+    PortableGemm,
+    check_dense_gemm,
+)
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32]
-each_gemm = pytest.mark.parametrize("gemm", DENSE_GEMMS, ids=lambda gemm: gemm.name)
+each_gemm = pytest.mark.parametrize("gemm", [OneDnnGemm, FbgemmGemm, PortableGemm])
 
 
 def run(gemm, x, weight, bias=None):
     if not gemm.supports(weight):
-        pytest.skip(f"{gemm.name} does not take {weight.dtype} on this CPU")
+        pytest.skip(f"{gemm.__name__} does not take {weight.dtype} on this CPU")
     return gemm(weight)(x, bias)
 
 
@@ -46,10 +52,17 @@ def test_bfloat16_keeps_its_range(gemm, magnitude):
     assert torch.equal(run(gemm, torch.eye(32).bfloat16(), weight), weight.T)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_the_check_at_load_rejects_16_bit_sums(dtype):
+    assert check_dense_gemm(PortableGemm, dtype) is None
+    assert "is off from a float64 matmul" in check_dense_gemm(NarrowGemm, dtype)
+
+
+@each_gemm
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("value", [torch.inf, torch.nan])
-def test_a_bad_weight_is_not_clamped(dtype, value):
+def test_a_bad_weight_is_not_clamped(gemm, dtype, value):
     weight = torch.zeros(4, 32, dtype=dtype)
     weight[1, 0] = value
-    output = choose_dense_gemm(weight)(torch.full((1, 32), 0.01, dtype=dtype), None)
+    output = run(gemm, torch.full((1, 32), 0.01, dtype=dtype), weight)
     assert output.isfinite().tolist() == [[True, False, True, True]]

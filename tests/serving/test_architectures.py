@@ -48,7 +48,11 @@ def test_answers_survive_preemption(checkpoints):
         16,
     )
     with Server(checkpoints.tiny("llama"), *flags) as server:
-        check_answers(server, "float32")
+        prompts = [random_prompt(30, seed) for seed in range(6)]
+        for choice in server.complete_together(
+            prompts, 150, logprobs=0, ignore_eos=True
+        ):
+            assert_greedy(server.model, choice, "float32")
         assert server.metric("vllm:num_preemptions_total") > 0
 
 

@@ -94,7 +94,7 @@ def server(request, checkpoints, unguarded):
 def corrupt(server):
     """Corrupts the logits behind one request's nth token, and returns its id."""
 
-    def corrupt(prompt, token_number, value, columns=None):
+    def corrupt(prompt, token_number, value, columns=None, times=1000):
         request_id = uuid.uuid4().hex
         position = len(prompt) + token_number - 2
         server.probe(
@@ -103,7 +103,7 @@ def corrupt(server):
             position=position,
             value=value,
             columns=columns,
-            times=1000,
+            times=times,
         )
         return request_id
 
@@ -172,13 +172,40 @@ class TestSentinelOn:
             assert_greedy(server.model, choice, "float16")
         assert server.metric("vllm:kv_cache_usage_perc") == 0
 
+    @pytest.mark.parametrize("row", ROWS)
+    @pytest.mark.parametrize("token_number", [1, 7, 20])
+    def test_a_passing_fault_is_recomputed(self, server, corrupt, row, token_number):
+        parameters = {"ignore_eos": True, "presence_penalty": 0.3, **ROWS[row]}
+        good = server.complete(HEALTHY, 20, **parameters).token_ids
+        request_id = corrupt(HEALTHY, token_number, "nan", times=1)
+        again = server.complete(HEALTHY, 20, request_id=request_id, **parameters)
+        assert again.token_ids == good
+        if "-sc" not in server.mode:  # there, the fault may hit a rejected draft
+            assert f"recomputes request 'cmpl-{request_id}" in server.log
+
+    def test_a_neighbour_survives_a_prefix_that_the_victim_poisons(self, server):
+        # In one batch, the neighbours take the victim's blocks while it computes them.
+        prefix = random_prompt(40, seed=4)
+        with ThreadPoolExecutor(8) as pool:
+            pairs = [
+                (
+                    pool.submit(server.complete, [first, *prefix, TRAP_TOKEN]),
+                    pool.submit(server.complete, [first, *prefix], logprobs=0),
+                )
+                for first in range(1, 13)
+            ]
+        for victim, neighbour in pairs:
+            assert victim.exception().status_code == 500
+            assert_greedy(server.model, neighbour.result(), "float16")
+
     def test_a_poisoned_prefix_is_evicted(self, server):
         prompt = random_prompt(70, seed=3)
         server.complete(prompt)
         server.probe("poison_cache")
-        with pytest.raises(openai.InternalServerError):
-            server.complete(prompt)
-        assert_greedy(server.model, server.complete(prompt, logprobs=0), "float16")
+        recomputed = server.metric("vllm:guard_recomputations_total")
+        for _ in range(2):
+            assert_greedy(server.model, server.complete(prompt, logprobs=0), "float16")
+            assert server.metric("vllm:guard_recomputations_total") == recomputed + 1
         server.probe("clear_cache")
         server.reset_prefix_cache()
 
@@ -219,7 +246,16 @@ def test_observing_counts_the_fault_and_changes_nothing(checkpoints):
         assert server.complete(TRAPPED).text == "!" * 8
         assert server.metric("vllm:guard_flagged_tokens_total", cause="nan") == 8
         assert server.metric("vllm:guard_failed_requests_total") == 0
-        assert server.log.count("The sentinel would fail request") == 1
+        assert server.log.count("The sentinel would stop request") == 1
+
+
+def test_without_recovery_a_poisoned_prefix_fails_only_once(checkpoints):
+    with Server(checkpoints.trapped(), *FLAGS, "--no-recovery") as server:
+        server.complete(HEALTHY)
+        server.probe("poison_cache")
+        with pytest.raises(openai.InternalServerError, match="NaN"):
+            server.complete(HEALTHY)
+        assert_greedy(server.model, server.complete(HEALTHY, logprobs=0), "float16")
 
 
 def test_an_overflowing_smollm2(checkpoints):

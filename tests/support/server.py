@@ -16,6 +16,7 @@ import openai
 import requests
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.support import cards
 from tests.support.launcher import ForkedVllm
 
 REPOSITORY = Path(__file__).parents[2]
@@ -28,9 +29,10 @@ class StartupError(Exception):
 
 class Server:
     """Use it in a `with`. `fresh` runs the installed command in a new interpreter,
-    which anything that vLLM reads from the environment at import needs."""
+    which anything that vLLM reads from the environment at import needs. So does
+    `card`, the name of a simulated card."""
 
-    def __init__(self, model, *flags, env=None, fresh=False, show_log=True):
+    def __init__(self, model, *flags, env=None, fresh=False, card=None, show_log=True):
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             port = probe.getsockname()[1]
@@ -55,7 +57,10 @@ class Server:
         }
         if PROBE[1] in flags:
             self._env["VLLM_SERVER_DEV_MODE"] = "1"
-        self._fresh = fresh
+        self._command = [Path(sys.executable).with_name("vllm")] if fresh else None
+        if card is not None:
+            self._command = [sys.executable, "-m", "tests.support.cards", card]
+            self._env |= cards.ENVIRONMENT
         self._show_log = show_log
 
     def __enter__(self):
@@ -79,13 +84,13 @@ class Server:
         self._stop()
 
     def _launch(self):
-        if not self._fresh:
+        if self._command is None:
             return ForkedVllm(self._arguments, self._env, self._log.name)
         env = {**os.environ, **self._env}
         paths = [env.get("PYTHONPATH"), str(REPOSITORY)]
         env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         return subprocess.Popen(
-            [Path(sys.executable).with_name("vllm"), *self._arguments],
+            [*self._command, *self._arguments],
             env=env,
             stdout=self._log,
             stderr=subprocess.STDOUT,

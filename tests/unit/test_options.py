@@ -4,6 +4,7 @@ import json
 
 import pytest
 from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.platforms import current_platform
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from platform_plugins.options import OptionError, read_options
@@ -76,3 +77,24 @@ def test_options_are_in_the_compile_cache_key(parser, checkpoints):
 
     assert key() == key("--sentinel")
     assert key() != key("--no-sentinel")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ([], "attention (auto), gemm (auto)"),
+        (["--fp32-reduce", "none"], "nothing extra"),
+        (
+            ["--fp32-reduce", "logits"],
+            "attention (auto), gemm (auto), logits (asked for)",
+        ),
+        (
+            ["--fp32-reduce", "none,Logits", "gemm"],
+            "gemm (asked for), logits (asked for)",
+        ),
+        (["--fp32-reduce=none", "--attention-reduce-in-fp32"], "attention (asked for)"),
+    ],
+)
+def test_fp32_reduce(parser, checkpoints, arguments, expected):
+    config = engine_config(parser, checkpoints.tiny("llama"), *arguments)
+    assert str(current_platform.reductions(config)) == expected

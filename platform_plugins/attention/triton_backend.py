@@ -1,0 +1,101 @@
+"""`kernels.triton_attention` as a vLLM attention backend.
+
+vLLM's Triton backend supplies the metadata, graph support and the cache write, and
+still runs encoders, which have no paged cache.
+"""
+
+from typing import Any
+
+import torch
+from vllm.v1.attention.backend import AttentionType
+from vllm.v1.attention.backends.triton_attn import (
+    TritonAttentionBackend,
+    TritonAttentionImpl,
+    TritonAttentionMetadata,
+)
+
+from platform_plugins.attention.check import check_on_device
+from platform_plugins.kernels.triton_attention import paged_attention
+
+
+class TritonPagedImpl(TritonAttentionImpl):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        # Only the cache is FP8: a quantized query would cost precision for no bytes.
+        self.supports_quant_query_input = False
+        if self.attn_type == AttentionType.DECODER:
+            check_on_device(
+                "TRITON_PAGED", self.head_size, self.num_heads, self.num_kv_heads
+            )
+
+    def fused_output_quant_supported(self, quant_key: Any) -> bool:
+        return False
+
+    def forward(
+        self,
+        layer: Any,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        kv_cache: torch.Tensor,
+        attn_metadata: TritonAttentionMetadata | None,
+        output: torch.Tensor,
+        output_scale: torch.Tensor | None = None,
+        output_block_scale: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        if attn_metadata is None or self.attn_type != AttentionType.DECODER:
+            return super().forward(
+                layer, query, key, value, kv_cache, attn_metadata, output
+            )
+        if attn_metadata.causal is not True:
+            raise NotImplementedError("TRITON_PAGED computes only causal attention.")
+        in_fp8 = self.kv_cache_dtype.startswith("fp8")
+        num_tokens = attn_metadata.num_actual_tokens
+        reach = self.sliding_window[0]
+        paged_attention(
+            query[:num_tokens],
+            kv_cache.view(self.fp8_dtype) if in_fp8 else kv_cache,
+            output[:num_tokens],
+            query_start_loc=attn_metadata.query_start_loc,
+            seq_lens=attn_metadata.seq_lens,
+            block_table=attn_metadata.block_table,
+            max_query_len=attn_metadata.max_query_len,
+            scale=self.scale,
+            sliding_window=reach + 1 if reach >= 0 else None,
+            soft_cap=self.logits_soft_cap or None,
+            alibi_slopes=self.alibi_slopes,
+            sinks=self.sinks,
+            k_scale=layer._k_scale if in_fp8 else None,
+            v_scale=layer._v_scale if in_fp8 else None,
+        )
+        return output
+
+
+class TritonPagedBackend(TritonAttentionBackend):
+    supported_kv_cache_dtypes = ["auto", "fp8", "fp8_e4m3", "fp8_e5m2"]
+
+    @staticmethod
+    def get_name() -> str:
+        return "TRITON_PAGED"
+
+    @staticmethod
+    def get_impl_cls() -> type[TritonPagedImpl]:
+        return TritonPagedImpl
+
+    @classmethod
+    def supports_head_size(cls, head_size: int) -> bool:
+        return 32 <= head_size <= 256
+
+    @classmethod
+    def supports_attn_type(cls, attn_type: str) -> bool:
+        return attn_type != AttentionType.ENCODER_DECODER
+
+    @classmethod
+    def _not_supported(cls) -> bool:
+        return False
+
+    supports_alibi_sqrt = _not_supported
+    supports_batch_invariance = _not_supported
+    supports_mm_prefix = _not_supported
+    supports_non_causal = _not_supported
+    supports_rswa = _not_supported

@@ -1,0 +1,10 @@
+"""The core's kernels, for any hardware declaration to list."""
+
+from platform_plugins.hardware import Kernel
+
+TORCH_ATTENTION = Kernel(
+    "TORCH_PAGED", "platform_plugins.attention.torch_backend.TorchAttentionBackend"
+)
+TRITON_ATTENTION = Kernel(
+    "TRITON_PAGED", "platform_plugins.attention.triton_backend.TritonPagedBackend"
+)

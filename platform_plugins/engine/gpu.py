@@ -1,0 +1,111 @@
+"""What the NVIDIA and AMD platforms share: vLLM's own choices, with the holes closed."""
+
+from abc import abstractmethod
+from typing import TYPE_CHECKING, Any
+
+import torch
+from vllm.utils.import_utils import resolve_obj_by_qualname
+
+from platform_plugins.engine.platform import PluginPlatform
+from platform_plugins.hardware import Chip
+from platform_plugins.kernel_choice import log_choice
+from platform_plugins.log import get_logger
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+logger = get_logger(__name__)
+
+
+class GpuPlatform(PluginPlatform):
+    stock_fp32_attention: tuple[str, ...]
+    """vLLM's backends with fp32 scores, sums and split-KV partials, fastest first."""
+
+    @classmethod
+    @abstractmethod
+    def chip(cls) -> Chip: ...
+
+    @classmethod
+    def known_holes(cls, vllm_config: "VllmConfig") -> set[str]:
+        # A recurrent state grows with the sequence, which only float16 cannot follow.
+        in_float16 = vllm_config.model_config.dtype == torch.float16
+        return {"gemm", "state"} if in_float16 else {"gemm"}
+
+    @classmethod
+    def prepare_worker(cls, vllm_config: "VllmConfig") -> None:
+        chip = cls.chip()
+        logger.info("The chip is %s (%s).", chip.name, chip.cards)
+        if vllm_config.model_config.dtype == torch.bfloat16 and not chip.bfloat16:
+            logger.warning("%s only emulates bfloat16; float16 is faster.", chip.name)
+        super().prepare_worker(vllm_config)
+        if "gemm" in cls.reductions(vllm_config):
+            _forbid_16_bit_blas_reductions()
+
+    @classmethod
+    def get_attn_backend_cls(
+        cls,
+        selected_backend: Any,
+        attn_selector_config: Any,
+        num_heads: int | None = None,
+    ) -> str:
+        from vllm.config import get_current_vllm_config_or_none
+
+        stock_choice = super().get_attn_backend_cls
+        path = stock_choice(selected_backend, attn_selector_config, num_heads)
+        name = resolve_obj_by_qualname(path).get_name()
+        config = get_current_vllm_config_or_none()
+        ours = [kernel.name for kernel in cls.hardware().attention_backends]
+        if (
+            config is None
+            or config.model_config is None
+            or "attention" not in cls.reductions(config)
+            or name in (*cls.stock_fp32_attention, *ours)
+        ):
+            log_choice(
+                "attention", name, "asked for" if selected_backend else "vLLM's choice"
+            )
+            return path
+
+        shortfall = f"{name} is not known to keep its sums in fp32"
+        if selected_backend is not None:
+            raise ValueError(
+                f"--fp32-reduce attention contradicts --attention-backend: {shortfall}."
+            )
+        backend = cls._first_valid(
+            [*cls.stock_fp32_attention, *ours], attn_selector_config
+        )
+        if backend is None:
+            raise ValueError(
+                f"--fp32-reduce attention cannot be honoured: {shortfall}, and none "
+                "of the backends that do supports this model."
+            )
+        log_choice("attention", backend.name, shortfall)
+        return backend.get_path()
+
+    @classmethod
+    def _first_valid(cls, names: list[str], layer: Any) -> Any:
+        from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
+        for backend in (AttentionBackendEnum[name] for name in names):
+            try:
+                reasons = backend.get_class().validate_configuration(
+                    device_capability=cls.get_device_capability(), **layer._asdict()
+                )
+            except ImportError as error:
+                reasons = [repr(error)]
+            if not reasons:
+                return backend
+            logger.info("%s cannot serve this model: %s.", backend.name, reasons)
+        return None
+
+
+def _forbid_16_bit_blas_reductions() -> None:
+    """By default, torch lets cuBLAS add up split-K parts in the output's type."""
+    matmul = torch.backends.cuda.matmul
+    for switch in (
+        "allow_fp16_reduced_precision_reduction",
+        "allow_bf16_reduced_precision_reduction",
+    ):
+        # Batch-invariant mode has a stricter "off", which must not be overwritten.
+        if getattr(matmul, switch):
+            setattr(matmul, switch, False)

@@ -1,0 +1,14 @@
+"""AMD Radeon and Instinct cards, on vLLM's ROCm platform."""
+
+from platform_plugins.core_kernels import TRITON_ATTENTION
+from platform_plugins.hardware import Hardware
+from platform_plugins.options import REDUCTIONS
+from rocm_plugin.detection import detect
+
+HARDWARE = Hardware(
+    name="rocm",
+    detect=detect,
+    platform="rocm_plugin.platform.RocmPluginPlatform",
+    attention_backends=(TRITON_ATTENTION,),
+    fp32_reductions=REDUCTIONS,
+)

@@ -1,0 +1,49 @@
+"""`python -m tests.support.cards.describe CARD JSON` prints, for each named set of
+engine arguments, the configuration and attention backend that vLLM resolves."""
+
+import dataclasses
+import json
+import sys
+
+from tests.support.cards import CARDS
+from tests.support.cards.driver import install_driver
+
+
+def flatten(value, path=""):
+    if hasattr(value, "to_dict"):
+        value = value.to_dict()
+    elif dataclasses.is_dataclass(value):
+        value = {
+            f.name: getattr(value, f.name, None) for f in dataclasses.fields(value)
+        }
+    if not isinstance(value, dict):
+        return {path: repr(value)}
+    return {
+        leaf: text
+        for key, item in value.items()
+        for leaf, text in flatten(item, f"{path}.{key}".lstrip(".")).items()
+    }
+
+
+def describe(arguments):
+    from vllm.config import set_current_vllm_config
+    from vllm.engine.arg_utils import EngineArgs
+    from vllm.v1.attention.selector import _cached_get_attn_backend, get_attn_backend
+
+    _cached_get_attn_backend.cache_clear()
+    try:
+        config = EngineArgs(**arguments).create_engine_config()
+        model = config.model_config
+        with set_current_vllm_config(config):
+            backend = get_attn_backend(model.get_head_size(), model.dtype, "auto")
+    except ValueError as error:
+        return {"error": str(error)}
+    return {"attention": backend.get_name(), "config": flatten(config)}
+
+
+if __name__ == "__main__":
+    install_driver(CARDS[sys.argv[1]])
+    from vllm.platforms import current_platform
+
+    cases = {name: describe(case) for name, case in json.loads(sys.argv[2]).items()}
+    print("\n" + json.dumps({"platform": type(current_platform).__name__, **cases}))

@@ -1,0 +1,24 @@
+"""vLLM's GPU worker, less the steps that talk to a CUDA device."""
+
+import torch
+from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
+from vllm.v1.worker.worker_base import CompilationTimes
+
+
+class SimulatedWorker(Worker):
+    def init_device(self):
+        self.device = torch.device("cpu")
+        init_worker_distributed_environment(
+            self.vllm_config,
+            self.rank,
+            self.distributed_init_method,
+            self.local_rank,
+            "gloo",
+        )
+        self._init_workspace_and_model_runner()
+
+    def determine_available_memory(self):
+        return 4 << 20
+
+    def compile_or_warm_up_model(self):
+        return CompilationTimes(language_model=0.0, encoder=0.0)
