@@ -10,6 +10,7 @@ from platform_plugins.kernels.triton_attention import paged_attention, settings
 from tests.support.ahead_of_time import TARGETS, assert_fits, compiling_for
 
 MAIN = ("sm_75", "sm_80", "sm_90", "gfx1030", "gfx1100", "gfx1201")
+QUICK = ("sm_90", "gfx1100")
 EVERY_FEATURE = {
     "block_size": 544,
     "sliding_window": 4096,
@@ -34,7 +35,7 @@ def check(architecture, dtype, head_size, **features):
 
 @pytest.mark.parametrize(
     "architecture",
-    [a if a in MAIN else pytest.param(a, marks=pytest.mark.full) for a in TARGETS],
+    [a if a in QUICK else pytest.param(a, marks=pytest.mark.full) for a in TARGETS],
 )
 def test_the_common_layer(architecture):
     check(architecture, torch.float16, 128)

@@ -43,7 +43,7 @@ _AMPERE = _by_head_size(
 _HOPPER = _by_head_size(
     (Tiling(16, 64, 4, 3), Tiling(128, 64, 8, 3, peel=True)),
     (Tiling(16, 64, 4, 3), Tiling(128, 64, 8, 3, peel=True)),
-    (Tiling(16, 32, 4, 3), Tiling(64, 32, 4, 3, peel=True)),
+    (Tiling(16, 32, 4, 3), Tiling(128, 32, 8, 3, peel=True)),
 )
 _RDNA = _by_head_size(
     (Tiling(16, 32, 4, 1), Tiling(64, 32, 4, 1)),
