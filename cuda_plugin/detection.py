@@ -17,8 +17,8 @@ def detect() -> Detection:
         return Detection(Presence.ABSENT, "no NVIDIA card was found")
     if torch.version.cuda is None:
         return _unusable(
-            f"torch {torch.__version__} is not a CUDA build. Install vLLM's CUDA wheel, "
-            "which the `cuda` extra brings."
+            f"torch {torch.__version__} is not a CUDA build. Install vLLM's CUDA "
+            "wheel, which the `cuda` extra brings."
         )
     if not claimed:
         return _unusable(

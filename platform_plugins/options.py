@@ -36,9 +36,9 @@ class Options(BaseModel):
     )
     fp32_reduce: tuple[str, ...] = Field(
         default=("auto",),
-        description="What to sum in fp32: 'auto' closes this chip's known holes; 'all'; "
-        f"'none'; or a list out of {', '.join(REDUCTIONS)}. A list adds to 'auto', "
-        "or stands alone if 'none' is in it.",
+        description="What to sum in fp32: 'auto' closes this chip's known holes; "
+        f"'all'; 'none'; or a list out of {', '.join(REDUCTIONS)}. A list adds to "
+        "'auto', or stands alone if 'none' is in it.",
     )
     attention_reduce_in_fp32: bool = Field(
         default=False, description="Adds 'attention' to fp32_reduce."

@@ -34,8 +34,8 @@ def detect() -> Detection:
             )
         if not os.access(COMPUTE_DEVICE, os.R_OK | os.W_OK):
             return _unusable(
-                "this user may not open /dev/kfd. Join the `render` and `video` groups; "
-                "give a container `--group-add` for both."
+                "this user may not open /dev/kfd. Join the `render` and `video` "
+                "groups; give a container `--group-add` for both."
             )
     if not claimed:
         return _unusable(

@@ -1,4 +1,4 @@
-"""What the NVIDIA and AMD platforms share: vLLM's own choices, with the holes closed."""
+"""What the NVIDIA and AMD platforms share: vLLM's choices, less their holes."""
 
 from abc import abstractmethod
 from typing import TYPE_CHECKING, Any

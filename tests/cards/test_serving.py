@@ -1,4 +1,4 @@
-"""A small model through vLLM's GPU runner and its Triton kernels, on simulated cards."""
+"""A small model through vLLM's GPU runner and Triton kernels, on simulated cards."""
 
 import openai
 import pytest

@@ -1,4 +1,4 @@
-"""For each fp32 reduction, a checkpoint that goes wrong without it and right with it."""
+"""For each fp32 reduction, a checkpoint that is wrong without it and right with it."""
 
 import openai
 import pytest

@@ -1,4 +1,4 @@
-"""`python -m tests.support.cards CARD serve ...` is `vllm serve` on a simulated card."""
+"""`python -m tests.support.cards CARD serve ...` is `vllm serve` on that card."""
 
 import sys
 

@@ -1,0 +1,1 @@
+"""AWQ, GPTQ, compressed-tensors and GGUF files as vLLM quantization methods."""
