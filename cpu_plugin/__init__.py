@@ -15,6 +15,11 @@ HARDWARE = Hardware(
     detect=detect,
     platform="cpu_plugin.platform.CpuPluginPlatform",
     attention_backends=(TORCH_ATTENTION,),
+    quantized_gemms=(
+        Kernel(
+            "dequantize", "platform_plugins.kernels.quantized.portable.PortableGemm"
+        ),
+    ),
     dense_gemms=(
         Kernel("onednn", "cpu_plugin.dense.OneDnnGemm"),
         Kernel("fbgemm", "cpu_plugin.dense.FbgemmGemm"),
