@@ -3,12 +3,13 @@
 import importlib.util
 import random
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from platform_plugins.kernels.chips import Chip, assume_chip
-from platform_plugins.kernels.conformance import check_attention
+from platform_plugins.kernels.conformance import attention, check_attention
 from platform_plugins.kernels.conformance.attention import TRITON_PAGED, make_check
 from platform_plugins.kernels.conformance.attention_cases import CASES, Case
 from platform_plugins.kernels.conformance.attention_inputs import build
@@ -159,6 +160,18 @@ def test_a_broken_kernel_is_rejected(name, tmp_path, monkeypatch):
     result = outcome(case)
     assert result.status is Status.FAILED
     assert result.traceback is None  # for its answer, and not for crashing
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["mixed batch", "padded batch", "rows with no key"])
+def test_a_launch_made_for_other_lengths_stays_right(name, monkeypatch):
+    def capture(launches):
+        (launch,) = launches
+        launch()
+        return SimpleNamespace(replay=launch)
+
+    monkeypatch.setattr(attention, "capture", capture)
+    attention._verify(TRITON_PAGED, BY_NAME[name], torch.float16, CPU, replay=True)
 
 
 def test_it_traces_as_one_graph():

@@ -93,6 +93,6 @@ CASES = (
 # Llama 3 8B's heads, at sizes that fill a card and take too long without one.
 CARD_CASES = (
     Case("8B prefill", ((1024, 1024),), 32, 8, 128),
-    Case("8B decode", ((1, 8000), *((1, 7 * n + 1) for n in range(139))), 32, 8, 128),
+    Case("8B decode", ((1, 8000), *((1, 2 * n + 1) for n in range(139))), 32, 8, 128),
     Case("8B mixed", ((300, 2000), *((1, 500 * n) for n in range(1, 9))), 32, 8, 128),
 )

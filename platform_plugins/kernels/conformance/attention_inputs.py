@@ -137,10 +137,12 @@ def _reference(
     """The definition, densely: [new, num_heads, head_size] in float64."""
     new, total = len(query), len(entries)
     group = case.num_heads // case.num_kv_heads
-    keys, values = entries.double().repeat_interleave(group, dim=1).chunk(2, dim=-1)
+    keys, values = entries.double().chunk(2, dim=-1)
     if case.cache_dtype:
         keys, values = keys * _K_SCALE, values * _V_SCALE
-    scores = torch.einsum("qhd,khd->hqk", query.double(), keys) * case.head_size**-0.5
+    by_group = (case.num_kv_heads, group)
+    queries = query.double().unflatten(1, by_group) * case.head_size**-0.5
+    scores = torch.einsum("qhgd,khd->hgqk", queries, keys).flatten(0, 1)
     if case.soft_cap:
         scores = case.soft_cap * torch.tanh(scores / case.soft_cap)
     distance = torch.arange(total - new, total)[:, None] - torch.arange(total)
@@ -153,4 +155,5 @@ def _reference(
         scores = torch.cat((scores, column), dim=-1)
     weights = scores.softmax(dim=-1)[..., :total]
     weights[:, hidden.all(dim=-1)] = 0
-    return torch.einsum("hqk,khd->qhd", weights, values)
+    weights = weights.unflatten(0, by_group)
+    return torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1, 2)

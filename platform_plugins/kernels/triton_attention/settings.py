@@ -1,4 +1,7 @@
-"""Launch settings of paged attention, for each chip."""
+"""Launch settings of paged attention, for each chip.
+
+They were chosen to compile without spills, and have not been timed.
+"""
 
 from dataclasses import dataclass
 from functools import cache
@@ -17,8 +20,12 @@ class Tiling:
     """Columns of q.k summed at a time where whole queries would not fit registers."""
     peel: bool = False
     """Whether keys before the diagonal get a loop of their own, without masks."""
-    programs_per_core: int = 2
-    """Keys are split until about this many programs run on each core."""
+
+    @property
+    def programs_per_core(self) -> int:
+        """Keys are split until about this many programs run on each core."""
+        # A small tile waits on memory, which others can hide; a large one fills a core.
+        return max(1, 64 // self.rows)
 
 
 class Tilings(NamedTuple):
