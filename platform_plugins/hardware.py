@@ -64,7 +64,7 @@ class Hardware:
     attention_backends: tuple[Kernel, ...] = ()
     """In order of preference."""
     quantized_gemms: tuple[Kernel, ...] = ()
-    """In order of preference."""
+    """Subclasses of `QuantizedGemm`, in order of preference."""
     dense_gemms: tuple[Kernel, ...] = ()
     """In order of preference. Empty leaves unquantized layers to vLLM."""
     fp32_reductions: tuple[str, ...] = ()

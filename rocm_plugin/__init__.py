@@ -1,6 +1,6 @@
 """AMD Radeon and Instinct cards, on vLLM's ROCm platform."""
 
-from platform_plugins.core_kernels import TRITON_ATTENTION
+from platform_plugins.core_kernels import PORTABLE_GEMM, TRITON_ATTENTION, TRITON_GEMM
 from platform_plugins.hardware import Hardware
 from platform_plugins.options import REDUCTIONS
 from rocm_plugin.detection import detect
@@ -10,5 +10,6 @@ HARDWARE = Hardware(
     detect=detect,
     platform="rocm_plugin.platform.RocmPluginPlatform",
     attention_backends=(TRITON_ATTENTION,),
+    quantized_gemms=(TRITON_GEMM, PORTABLE_GEMM),
     fp32_reductions=REDUCTIONS,
 )

@@ -18,6 +18,7 @@ logger = get_logger(__name__)
 
 
 class GpuPlatform(PluginPlatform):
+    has_stock_gemms = True
     stock_fp32_attention: tuple[str, ...]
     """vLLM's backends with fp32 scores, sums and split-KV partials, fastest first."""
 
@@ -33,6 +34,8 @@ class GpuPlatform(PluginPlatform):
 
     @classmethod
     def prepare_worker(cls, vllm_config: "VllmConfig") -> None:
+        from platform_plugins.engine.quantization import demote_narrow_gemms
+
         chip = cls.chip()
         logger.info("The chip is %s (%s).", chip.name, chip.cards)
         if vllm_config.model_config.dtype == torch.bfloat16 and not chip.bfloat16:
@@ -40,6 +43,7 @@ class GpuPlatform(PluginPlatform):
         super().prepare_worker(vllm_config)
         if "gemm" in cls.reductions(vllm_config):
             _forbid_16_bit_blas_reductions()
+            demote_narrow_gemms(chip)
 
     @classmethod
     def get_attn_backend_cls(

@@ -26,6 +26,9 @@ logger = get_logger(__name__)
 class PluginPlatform(Platform):
     """List it before the vLLM platform that it extends."""
 
+    has_stock_gemms = False
+    """Whether vLLM's own quantized kernels run on this hardware."""
+
     @classmethod
     def hardware(cls) -> Hardware:
         selection = select()
@@ -37,9 +40,11 @@ class PluginPlatform(Platform):
     def activate(cls) -> None:
         """Registers our parts with vLLM. Runs once in each process."""
         from platform_plugins.engine.patches import install_guards
-        from platform_plugins.engine.registry import register_declared_kernels
+        from platform_plugins.engine.quantization import read_settings_with_configs
+        from platform_plugins.engine.registry import register_attention_backends
 
-        register_declared_kernels(cls.hardware(), cls._enum)
+        register_attention_backends(cls.hardware())
+        read_settings_with_configs()
         install_guards()
 
     @classmethod
@@ -77,12 +82,21 @@ class PluginPlatform(Platform):
     @classmethod
     def prepare_worker(cls, vllm_config: "VllmConfig") -> None:
         """Runs in each worker once its device is up, before the model is built."""
+        from platform_plugins.engine import quantization
         from platform_plugins.engine.reductions import widen_all_reduce
 
         reductions = cls.reductions(vllm_config)
         logger.info("Summing in fp32: %s.", reductions)
         if "allreduce" in reductions:
             widen_all_reduce()
+        if "logits" in reductions:
+            quantization.widen_packed_heads()
+        speculation = vllm_config.speculative_config
+        if vllm_config.quant_config or speculation:  # a draft may be quantized
+            quantization.register_formats()
+        if not cls.has_stock_gemms:
+            quantization.register_float_experts()
+            quantization.require_every_tensor(vllm_config)
 
     @classmethod
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:

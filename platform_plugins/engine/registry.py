@@ -1,25 +1,17 @@
-"""Hands the kernels in a hardware declaration to vLLM."""
+"""Hands a hardware declaration's attention backends to vLLM."""
 
 from typing import Any
 
-from vllm.platforms.interface import PlatformEnum
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
 from platform_plugins.hardware import Hardware
 from platform_plugins.kernel_choice import choose_kernel
 
 
-def register_declared_kernels(hardware: Hardware, platform: PlatformEnum) -> None:
+def register_attention_backends(hardware: Hardware) -> None:
     for backend in hardware.attention_backends:
         known = AttentionBackendEnum.__members__.get(backend.name)
         register_backend(known or backend.name, backend.class_path)
-    if hardware.quantized_gemms:
-        from vllm.model_executor.kernels.linear import _POSSIBLE_KERNELS
-
-        # The public register_linear_kernel appends, so a stock kernel would still win.
-        _POSSIBLE_KERNELS.setdefault(platform, [])[:0] = [
-            gemm.load() for gemm in hardware.quantized_gemms
-        ]
 
 
 def choose_attention_backend(

@@ -43,12 +43,13 @@ class TritonlessPlatform(PluginPlatform):
     @classmethod
     def unsupported_features(cls, vllm_config: "VllmConfig") -> dict[str, object]:
         """Each feature's name, and something true if this configuration uses it."""
+        from platform_plugins.engine.quantization import METHODS
+
         model, parallel = vllm_config.model_config, vllm_config.parallel_config
         features: dict[str, object] = {
             f"{model.quantization} quantization": (
-                model.quantization and not cls.hardware().quantized_gemms
+                model.quantization not in (None, "gguf", *METHODS)
             ),
-            "mixture-of-experts models": model.is_moe,
             "state-space and hybrid models": model.is_hybrid or model.is_attention_free,
             "MLA models": model.use_mla,
             "encoder-decoder models": model.is_encoder_decoder,

@@ -17,7 +17,7 @@ class Encoding:
 
 
 # Unsigned integers, with scales and zero points in tensors of their own:
-#     weight[n, k] = (integer[n, k] - zeros[n, k // group_size]) * scales[n, k // group_size]
+#     weight[n, k] = (integer[n, k] - zeros[n, g]) * scales[n, g], g = k // group_size
 # INT4 keeps an even column in a byte's low half, and the next one in its high half.
 INT4 = Encoding("int4", 2, 1)
 INT8 = Encoding("int8", 1, 1)
@@ -84,6 +84,10 @@ class PackedWeight:
     def rows(self, index: slice | torch.Tensor) -> Self:
         return self._map(lambda tensor: tensor[..., index, :], _PER_ROW)
 
+    def zero_rows(self, count: int) -> Self:
+        """Rows of padding. In every encoding, zero bytes mean a scale of zero."""
+        return self._map(lambda t: t.new_zeros(count, t.shape[-1]), _PER_ROW)
+
     def columns(self, start: int, stop: int) -> Self:
         """Stored columns. `input_order` still refers to the whole input."""
         per_channel = self.scales is not None and self.scales.shape[-1] == 1
@@ -92,7 +96,9 @@ class PackedWeight:
             raise ValueError(f"columns {start} to {stop} would split a group of {unit}")
         weights, size = self.encoding.block_weights, self.encoding.block_bytes
         data = self.data[..., start // weights * size : stop // weights * size]
-        part = replace(self, data=data)._map(lambda t: t[..., start:stop], ["input_order"])
+        part = replace(self, data=data)._map(
+            lambda t: t[..., start:stop], ["input_order"]
+        )
         if per_channel:
             return part
         return part._map(lambda t: t[..., start // unit : stop // unit], _PER_ROW[1:])
@@ -110,7 +116,9 @@ class PackedWeight:
         self, change: Callable[[torch.Tensor], torch.Tensor], names: Sequence[str]
     ) -> Self:
         tensors = {name: getattr(self, name) for name in names}
-        return replace(self, **{n: change(t) for n, t in tensors.items() if t is not None})
+        return replace(
+            self, **{n: change(t) for n, t in tensors.items() if t is not None}
+        )
 
 
 def join_rows(weights: Sequence[PackedWeight]) -> list[PackedWeight]:
@@ -125,6 +133,15 @@ def join_rows(weights: Sequence[PackedWeight]) -> list[PackedWeight]:
 
 
 def stack_experts(weights: Sequence[PackedWeight]) -> PackedWeight:
+    if any(weight.input_order is not None for weight in weights):
+        # An expert that calibration never reached keeps its columns in order.
+        in_order = torch.arange(
+            weights[0].in_features, device=weights[0].data.device
+        ).int()
+        weights = [
+            replace(w, input_order=in_order) if w.input_order is None else w
+            for w in weights
+        ]
     if not all(weights[0].is_like(weight) for weight in weights):
         raise ValueError("the experts of one layer are not all quantized the same way")
     return _combine(weights, torch.stack, (*_PER_ROW, "input_order"))

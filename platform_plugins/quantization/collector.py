@@ -1,0 +1,89 @@
+"""Gathers each module's tensors as vLLM's loader hands them over, one at a time."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+
+from platform_plugins.kernels.quantized.weight import PackedWeight
+from platform_plugins.quantization.format import CheckpointError, WeightFormat
+
+
+def add_placeholders(
+    layer: torch.nn.Module,
+    formats: Iterable[WeightFormat],
+    load: Callable[..., Any],
+    prefix: str = "",
+) -> None:
+    """Empty parameters, through which vLLM calls `load(tensor name, param, ...)`."""
+    names = {name for f in formats for name in (*f.tensor_names, *f.extra_names)}
+    for name in sorted(names):
+        placeholder = torch.nn.Parameter(torch.empty(0), requires_grad=False)
+        placeholder.weight_loader = partial(load, name)  # type: ignore[attr-defined]
+        layer.register_parameter(prefix + name, placeholder)
+
+
+@contextmanager
+def naming(module: str) -> Iterator[None]:
+    """Puts the module's name on an error about one of its tensors."""
+    try:
+        yield
+    except CheckpointError as error:
+        raise CheckpointError(f"Cannot load {module}: {error}.") from error
+
+
+class Collector:
+    """Decodes a module as soon as it is whole, so that few are held unsplit at once."""
+
+    def __init__(self) -> None:
+        self._device = torch.get_default_device()
+        self._waiting: dict[Hashable, dict[str, torch.Tensor]] = defaultdict(dict)
+
+    def add(
+        self,
+        module: Hashable,
+        weight_format: WeightFormat,
+        name: str,
+        tensor: torch.Tensor,
+        shape: tuple[int, int],
+    ) -> PackedWeight | None:
+        if name in weight_format.extra_names:
+            weight_format.check_extra(name, tensor)
+            return None
+        if name not in weight_format.tensor_names:
+            expected = ", ".join(weight_format.tensor_names)
+            raise CheckpointError(
+                f"it has {name}, but its settings call for {expected}"
+            )
+        tensors = self._waiting[module]
+        # A copy, because some of vLLM's loaders reuse their buffers.
+        tensors[name] = tensor.to(self._device, copy=True)
+        if len(tensors) < len(weight_format.tensor_names):
+            return None
+        return weight_format.decode(self._waiting.pop(module), *shape)
+
+    def missing(self, module: Hashable, weight_format: WeightFormat) -> CheckpointError:
+        present = self._waiting.get(module, {})
+        names = [name for name in weight_format.tensor_names if name not in present]
+        return CheckpointError(f"the checkpoint lacks its {' and '.join(names)}")
+
+    def keep(self, weight: PackedWeight) -> PackedWeight:
+        return weight.to(self._device)
+
+
+def split_input(weight: PackedWeight, rank: int, world_size: int) -> PackedWeight:
+    """One rank's columns, for a layer that tensor parallel splits along its input."""
+    size = weight.in_features // world_size
+    try:
+        return weight.columns(rank * size, (rank + 1) * size)
+    except ValueError as error:
+        groups = weight.in_features // weight.group_size
+        sizes = [str(n) for n in range(1, 17) if groups % n == 0]
+        raise CheckpointError(
+            f"--tensor-parallel-size {world_size} gives each rank {size} of its "
+            f"{weight.in_features} inputs, which splits a group of {weight.group_size}. "
+            f"Sizes that work for it: {', '.join(sizes)}"
+        ) from error

@@ -1,0 +1,121 @@
+"""compressed-tensors checkpoints with 4-bit or 8-bit weights and 16-bit activations."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import (
+    CompressedTensorsConfig,
+)
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+from vllm.platforms import current_platform
+
+from platform_plugins.kernels.quantized.weight import PackedWeight
+from platform_plugins.quantization.experts import projection_names
+from platform_plugins.quantization.format import CheckpointError
+from platform_plugins.quantization.integers import IntegerFormat
+from platform_plugins.quantization.stock import packed_method, why_not_stock
+
+
+class CompressedFormat(IntegerFormat):
+    """weight_packed: [out, in / per_word]. weight_scale: [out, groups].
+    weight_zero_point: [out / per_word, groups]. weight_g_idx: [in]."""
+
+    extra_names = ("weight_shape",)
+
+    @property
+    def tensor_names(self) -> tuple[str, ...]:  # type: ignore[override]
+        needed = {
+            "weight_zero_point": not self.symmetric,
+            "weight_g_idx": self.act_order,
+        }
+        return ("weight_packed", "weight_scale", *(n for n in needed if needed[n]))
+
+    def decode(
+        self, tensors: Mapping[str, torch.Tensor], out_features: int, in_features: int
+    ) -> PackedWeight:
+        groups, per_word = self.num_groups(in_features), self.per_word
+        words = self.words(
+            tensors, "weight_packed", out_features, in_features / per_word
+        )
+        scales = self.scales(tensors, "weight_scale", out_features, groups)
+        zeros = None
+        if not self.symmetric:
+            zeros = self.words(
+                tensors, "weight_zero_point", out_features / per_word, groups
+            )
+            zeros = self.unpack(zeros.T)[:, :out_features].T
+        order = self.column_order(tensors, "weight_g_idx", in_features)
+        return self.packed(self.unpack(words)[:, :in_features], scales, zeros, order)
+
+
+class CompressedConfig(CompressedTensorsConfig):
+    act_order: bool
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "CompressedConfig":
+        # The library has dropped group act-order, but many published models have it.
+        config, act_order = copy.deepcopy(config), False
+        for group in config.get("config_groups", {}).values():
+            weights = group.get("weights") or {}
+            if str(weights.get("actorder")).lower() in ("group", "dynamic", "true"):
+                weights["actorder"], act_order = None, True
+        self = super().from_config(config)
+        self.act_order = act_order
+        return self
+
+    def get_quant_method(self, layer: Any, prefix: str) -> Any:
+        scheme = self._scheme_of(layer, prefix)
+        if scheme is None:
+            if (
+                isinstance(layer, RoutedExperts)
+                and not current_platform.has_stock_gemms
+            ):
+                return None
+            return super().get_quant_method(layer, prefix)
+        if unsupported := self._unsupported(scheme):
+            if current_platform.has_stock_gemms and not self.act_order:
+                return super().get_quant_method(layer, prefix)
+            raise CheckpointError(
+                f"Cannot serve {prefix} on {current_platform.hardware().name}: it has "
+                f"{unsupported}. compressed-tensors W4A16 and W8A16 would work."
+            )
+        weights = scheme["weights"]
+        grouped = weights.strategy == "group"
+        weight_format = CompressedFormat(
+            bits=weights.num_bits,
+            group_size=weights.group_size if grouped else -1,
+            symmetric=weights.symmetric,
+            act_order=self.act_order and grouped,
+        )
+        why: str | None = "vLLM does not read act-order"
+        if not weight_format.act_order:
+            why = why_not_stock(layer, weight_format)
+        if why is None:
+            return super().get_quant_method(layer, prefix)
+        return packed_method(layer, [weight_format], why)
+
+    def _scheme_of(self, layer: Any, prefix: str) -> Any:
+        if isinstance(layer, RoutedExperts):
+            self._add_fused_moe_to_target_scheme_map()
+            prefix = f"{prefix}.0.{next(iter(projection_names(layer).values()))}"
+        elif not isinstance(layer, LinearBase | VocabParallelEmbedding):
+            return None
+        scheme = self.get_scheme_dict(layer, prefix)
+        return scheme if scheme and scheme.get("weights") else None
+
+    def _unsupported(self, scheme: Mapping[str, Any]) -> str | None:
+        weights = scheme["weights"]
+        found = {
+            "quantized activations": scheme.get("input_activations"),
+            "a transform_config": self.transform_config,
+            f"{weights.type} weights": weights.type != "int",
+            f"num_bits={weights.num_bits}": weights.num_bits not in (4, 8),
+            f"strategy={weights.strategy}": weights.strategy
+            not in ("group", "channel"),
+            f"format={scheme['format']}": scheme["format"] != "pack-quantized",
+        }
+        return " and ".join(name for name, present in found.items() if present) or None

@@ -1,0 +1,189 @@
+"""vLLM's mixture-of-experts layers, on packed weights of any format."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from vllm.model_executor.layers.fused_moe.fused_moe_method_base import (
+    FusedMoEMethodBase,
+)
+from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
+    UnquantizedFusedMoEMethod,
+)
+
+from platform_plugins.kernels.quantized.weight import PackedWeight, stack_experts
+from platform_plugins.quantization.collector import (
+    Collector,
+    add_placeholders,
+    naming,
+    split_input,
+)
+from platform_plugins.quantization.format import (
+    CheckpointError,
+    FloatFormat,
+    WeightFormat,
+)
+from platform_plugins.quantization.matmul import PackedMatmul
+
+# vLLM's shard ids.
+GATE, UP, DOWN = "w1", "w3", "w2"
+
+_ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+}
+
+
+def projection_names(layer: Any) -> dict[str, str]:
+    """What the checkpoint calls each shard."""
+    return {
+        GATE: layer.ckpt_gate_proj_name,
+        UP: layer.ckpt_up_proj_name,
+        DOWN: layer.ckpt_down_proj_name,
+    }
+
+
+class PackedExpertsMethod(FusedMoEMethodBase):
+    def __init__(
+        self, formats: WeightFormat | Mapping[str, WeightFormat], moe: Any
+    ) -> None:
+        FusedMoEMethodBase.__init__(self, moe)
+        if isinstance(formats, WeightFormat):
+            formats = dict.fromkeys((GATE, UP, DOWN), formats)
+        self._formats = formats
+
+    def create_weights(
+        self,
+        layer: Any,
+        num_experts: int,
+        hidden_size: int,
+        intermediate_size_per_partition: int,
+        params_dtype: torch.dtype,
+        **extra_weight_attrs: Any,
+    ) -> None:
+        _refuse_unsupported(layer)
+        self._dtype = params_dtype
+        self._num_experts = num_experts
+        self._hidden_size = hidden_size
+        self._local_size = intermediate_size_per_partition
+        self._collector = Collector()
+        self._loaded: dict[tuple[int, str], PackedWeight] = {}
+        load = partial(self._load, layer)
+        add_placeholders(layer, [self._formats[GATE], self._formats[UP]], load, "w13_")
+        add_placeholders(layer, [self._formats[DOWN]], load, "w2_")
+
+    def _load(
+        self,
+        layer: Any,
+        name: str,
+        param: Any,
+        loaded_weight: torch.Tensor,
+        weight_name: str,
+        shard_id: str,
+        expert_id: int,
+        return_success: bool = False,
+    ) -> bool:
+        local_id = layer.expert_map_manager.map_global_to_local(expert_id)
+        if local_id == -1:  # expert parallel gave it to another rank
+            return False
+        rank, ranks, size = self.moe.tp_rank, self.moe.tp_size, self._local_size
+        shape = (size * ranks, self._hidden_size)
+        key = (local_id, shard_id)
+        with naming(
+            f"{layer.layer_name}.{expert_id}.{projection_names(layer)[shard_id]}"
+        ):
+            whole = self._collector.add(
+                key,
+                self._formats[shard_id],
+                name,
+                loaded_weight,
+                shape[::-1] if shard_id == DOWN else shape,
+            )
+            if whole is None:
+                return True
+            if shard_id != DOWN:
+                ours = whole.rows(slice(rank * size, (rank + 1) * size))
+            elif ranks > 1 and whole.input_order is not None:
+                raise CheckpointError(
+                    "act-order spreads each group over all ranks of tensor parallel. "
+                    "Add --enable-expert-parallel"
+                )
+            else:
+                ours = split_input(whole, rank, ranks)
+        self._loaded[key] = self._collector.keep(ours)
+        return True
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        gate, up, down = (self._stack(layer, shard) for shard in (GATE, UP, DOWN))
+        layer.packed_gate_up = PackedMatmul([gate, up], self._dtype)
+        layer.packed_down = PackedMatmul([down], self._dtype)
+
+    def _stack(self, layer: Any, shard: str) -> PackedWeight:
+        keys = [(expert, shard) for expert in range(self._num_experts)]
+        for key in keys:
+            if key not in self._loaded:
+                with naming(
+                    f"{layer.layer_name}.{key[0]}.{projection_names(layer)[shard]}"
+                ):
+                    raise self._collector.missing(key, self._formats[shard])
+        return stack_experts([self._loaded.pop(key) for key in keys])
+
+    def get_fused_moe_quant_config(self, layer: Any) -> None:
+        """Only vLLM's modular kernels read one."""
+
+    def apply(
+        self,
+        layer: Any,
+        x: torch.Tensor,
+        topk_weights: torch.Tensor,
+        topk_ids: torch.Tensor,
+        shared_experts: Any,
+        shared_experts_input: torch.Tensor | None,
+    ) -> torch.Tensor:
+        num_tokens, top_k = topk_ids.shape
+        expert_ids = topk_ids.flatten()
+        if layer.expert_map is not None:
+            expert_ids = torch.where(expert_ids < 0, -1, layer.expert_map[expert_ids])
+        rows = x[:, None].expand(-1, top_k, -1)
+        weights = topk_weights[..., None].float()
+        if layer.apply_router_weight_on_input:
+            rows, weights = (rows * weights).to(x.dtype), torch.ones_like(weights)
+
+        gate_up = layer.packed_gate_up.forward_experts(rows.flatten(0, 1), expert_ids)
+        gate, up = gate_up.chunk(2, dim=-1)
+        hidden = _ACTIVATIONS[layer.activation.value](gate) * up
+        outputs = layer.packed_down.forward_experts(hidden, expert_ids)
+        outputs = outputs.view(num_tokens, top_k, self._hidden_size)
+        return (outputs * weights).sum(dim=1).to(x.dtype)
+
+
+class FloatExpertsMethod(PackedExpertsMethod, UnquantizedFusedMoEMethod):
+    """Unquantized experts, for hardware where vLLM has no kernel for them."""
+
+    def __init__(self, moe: Any) -> None:
+        super().__init__(FloatFormat(), moe)
+
+    @property
+    def is_monolithic(self) -> bool:
+        return False
+
+    @property
+    def supports_eplb(self) -> bool:
+        return False
+
+
+def _refuse_unsupported(layer: Any) -> None:
+    features = {
+        f"the {layer.activation.value} activation": layer.activation.value
+        not in _ACTIVATIONS,
+        "biases": layer.moe_config.has_bias,
+        "a SwiGLU limit": layer.swiglu_limit is not None,
+    }
+    if used := [name for name, in_use in features.items() if in_use]:
+        raise CheckpointError(
+            f"Cannot serve {layer.layer_name}: its experts have {' and '.join(used)}. "
+            f"Gated experts with {', '.join(_ACTIVATIONS)} and no bias are supported."
+        )

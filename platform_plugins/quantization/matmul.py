@@ -1,0 +1,103 @@
+"""A layer's packed weights, each behind the kernel that was chosen for it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from vllm.config import get_current_vllm_config
+from vllm.platforms import current_platform
+from vllm.utils.torch_utils import set_default_torch_dtype
+
+from platform_plugins.kernel_choice import choose_kernel
+from platform_plugins.kernels.quantized.gemm import QuantizedGemm
+from platform_plugins.kernels.quantized.weight import PackedWeight, join_rows
+from platform_plugins.options import read_options
+
+_verdicts: dict[object, str | None] = {}
+
+
+class Part(torch.nn.Module):
+    """One weight, with the reordering of its input if it needs one."""
+
+    input_order: torch.Tensor | None
+
+    def __init__(self, weight: PackedWeight, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.register_buffer("input_order", weight.input_order, persistent=False)
+        weight = replace(weight, input_order=None)
+        self.gemm = _choose(weight, dtype)(weight, dtype)
+
+    def forward(
+        self, x: torch.Tensor, bias: torch.Tensor | None, out_dtype: torch.dtype | None
+    ) -> torch.Tensor:
+        if self.input_order is not None:
+            x = x.index_select(1, self.input_order)
+        return self.gemm(x, bias, out_dtype)
+
+    def forward_experts(
+        self, x: torch.Tensor, expert_ids: torch.Tensor
+    ) -> torch.Tensor:
+        if self.input_order is not None:
+            x = x.gather(1, self.input_order[expert_ids].long())
+        return self.gemm.forward_experts(x, expert_ids)
+
+
+class PackedMatmul(torch.nn.Module):
+    """Weights that lie one below the other, as Q, K and V do."""
+
+    def __init__(self, weights: Sequence[PackedWeight], dtype: torch.dtype) -> None:
+        super().__init__()
+        weights = join_rows(weights)
+        self.sizes = [weight.out_features for weight in weights]
+        self.reorders_input = any(weight.input_order is not None for weight in weights)
+        self.parts = [Part(weight, dtype) for weight in weights]
+        self.registered = torch.nn.ModuleList(self.parts)
+
+    def forward(
+        self,
+        x: torch.Tensor,
+        bias: torch.Tensor | None = None,
+        out_dtype: torch.dtype | None = None,
+    ) -> torch.Tensor:
+        rows = x.reshape(-1, x.shape[-1])
+        biases = [None] * len(self.sizes) if bias is None else bias.split(self.sizes)
+        outputs = [
+            p(rows, b, out_dtype) for p, b in zip(self.parts, biases, strict=True)
+        ]
+        return _side_by_side(outputs).view(*x.shape[:-1], sum(self.sizes))
+
+    def forward_experts(
+        self, x: torch.Tensor, expert_ids: torch.Tensor
+    ) -> torch.Tensor:
+        return _side_by_side(
+            [part.forward_experts(x, expert_ids) for part in self.parts]
+        )
+
+
+def _side_by_side(outputs: list[torch.Tensor]) -> torch.Tensor:
+    return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=-1)
+
+
+def _choose(weight: PackedWeight, dtype: torch.dtype) -> type[QuantizedGemm]:
+    def objection(gemm: type[QuantizedGemm]) -> str | None:
+        return gemm.objection(weight, dtype) or _check_once(gemm, weight, dtype)
+
+    return choose_kernel(
+        f"{weight.encoding.name} weights",
+        current_platform.hardware().quantized_gemms,
+        read_options(get_current_vllm_config().additional_config).gemm_kernel,
+        objection,
+    ).load()
+
+
+def _check_once(
+    gemm: type[QuantizedGemm], weight: PackedWeight, dtype: torch.dtype
+) -> str | None:
+    from platform_plugins.kernels.conformance import check_gemm
+
+    kind = (gemm, dtype, weight.encoding, weight.group_size, weight.zeros is None)
+    if kind not in _verdicts:
+        with torch.device("cpu"), set_default_torch_dtype(torch.float32):
+            failure = check_gemm(gemm, weight, dtype)
+        _verdicts[kind] = failure and f"is wrong on this device ({failure})"
+    return _verdicts[kind]

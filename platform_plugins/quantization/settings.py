@@ -1,0 +1,107 @@
+"""AWQ and GPTQ settings as their many writers spell them, brought to one spelling."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from platform_plugins.quantization.errors import CheckpointError
+
+SETTINGS_FILES = ("quantize_config.json", "quant_config.json")
+
+_SYNONYMS = {
+    "w_bit": "bits",
+    "wbits": "bits",
+    "q_group_size": "group_size",
+    "groupsize": "group_size",
+    "act_order": "desc_act",
+}
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "awq": {"zero_point": True, "version": "gemm"},
+    "gptq": {"sym": True, "desc_act": False, "checkpoint_format": "gptq"},
+}
+_ALLOWED: dict[str, dict[str, tuple[Any, ...]]] = {
+    "awq": {"bits": (4,), "version": ("gemm",)},
+    "gptq": {"bits": (4, 8), "checkpoint_format": ("gptq", "gptq_v2")},
+}
+_SWITCHES = ("sym", "desc_act", "zero_point", "lm_head")
+_WORDS = ("quant_method", "version", "checkpoint_format", "format")
+
+
+def parse_settings(data: bytes, source: str) -> dict[str, Any]:
+    try:
+        settings = json.loads(data)  # from bytes, it honours a byte-order mark
+    except ValueError as error:
+        raise CheckpointError(f"{source} is not valid JSON: {error}.") from error
+    if not isinstance(settings, dict):
+        raise CheckpointError(f"{source} must hold a JSON object.")
+    return settings
+
+
+def normalize(settings: Mapping[str, Any], source: str) -> dict[str, Any] | None:
+    """The same settings, checked, or None if they are neither AWQ's nor GPTQ's."""
+    names = {_SYNONYMS.get(key, key) for key in settings}
+    method = settings.get("quant_method")
+    if method is None and "bits" in names:
+        method = "awq" if names & {"zero_point", "version"} else "gptq"
+    method = str(method).strip().lower()
+    if method not in _DEFAULTS:
+        return None
+
+    given = _respell(settings, source)
+    # Newer writers say `format`, and leave the older key at its default.
+    layout = "version" if method == "awq" else "checkpoint_format"
+    if "format" in given and (layout not in given or given["format"] == "gptq_v2"):
+        given[layout] = given["format"]
+    clean = _DEFAULTS[method] | given | {"quant_method": method}
+    _check(clean, source)
+    if rules := clean.get("dynamic"):
+        clean["dynamic"] = {
+            p: _respell(rule or {}, source) for p, rule in rules.items()
+        }
+        for pattern, rule in clean["dynamic"].items():
+            _check(clean | rule, f"the dynamic rule {pattern!r} of {source}")
+    return clean
+
+
+def _respell(settings: Mapping[str, Any], source: str) -> dict[str, Any]:
+    clean: dict[str, Any] = {}
+    for key, value in settings.items():
+        if value is None:
+            continue
+        name = _SYNONYMS.get(key, key)
+        text = str(value).strip().lower()
+        if name in ("bits", "group_size"):
+            if not text.removeprefix("-").removesuffix(".0").isdecimal():
+                raise CheckpointError(
+                    f"{key} is {value!r} in {source}, not a whole number."
+                )
+            value = int(float(text))
+        elif name in _SWITCHES:
+            if text not in ("true", "false", "1", "0"):
+                raise CheckpointError(
+                    f"{key} is {value!r} in {source}, not true or false."
+                )
+            value = text in ("true", "1")
+        elif name in _WORDS:
+            value = text
+        if clean.setdefault(name, value) != value:
+            raise CheckpointError(
+                f"{source} gives {name} as {clean[name]} and as {value}."
+            )
+    return clean
+
+
+def _check(settings: Mapping[str, Any], source: str) -> None:
+    method = settings["quant_method"]
+    for name, allowed in _ALLOWED[method].items():
+        if settings.get(name) not in allowed:
+            raise CheckpointError(
+                f"{name} is {settings.get(name)!r} in {source}. For {method.upper()}, "
+                f"{' or '.join(map(repr, allowed))} would work."
+            )
+    group_size = settings.get("group_size")
+    if group_size != -1 and not (group_size and group_size > 0 and group_size % 8 == 0):
+        raise CheckpointError(
+            f"group_size is {group_size} in {source}. A multiple of 8, such as 128, or -1 "
+            "for one group in each channel, would work."
+        )

@@ -1,0 +1,103 @@
+"""Decides whether one of vLLM's own kernels serves a quantized layer, or ours does.
+
+vLLM's keeps the layer whenever it can read the format and sums in fp32.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import vllm.envs
+from vllm.config import get_current_vllm_config
+from vllm.model_executor.kernels.linear import (
+    MPLinearLayerConfig,
+    choose_mp_linear_kernel,
+)
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+from vllm.platforms import current_platform
+from vllm.scalar_type import scalar_types
+
+from platform_plugins.kernel_choice import log_choice
+from platform_plugins.options import read_options
+from platform_plugins.quantization.embedding import PackedEmbeddingMethod
+from platform_plugins.quantization.experts import DOWN, GATE, UP, PackedExpertsMethod
+from platform_plugins.quantization.format import WeightFormat
+from platform_plugins.quantization.integers import IntegerFormat
+from platform_plugins.quantization.linear import PackedLinearMethod
+
+
+def closing_holes() -> bool:
+    """False where the user wants vLLM's choice as it is, 16-bit sums and all."""
+    reductions = current_platform.reductions(get_current_vllm_config())
+    return "gemm" in reductions and not vllm.envs.VLLM_BATCH_INVARIANT
+
+
+def why_not_stock(layer: Any, weight_format: IntegerFormat) -> str | None:
+    config = get_current_vllm_config()
+    if not current_platform.has_stock_gemms:
+        return "vLLM has no kernels for this hardware"
+    requested = read_options(config.additional_config).gemm_kernel
+    if requested in [
+        kernel.name for kernel in current_platform.hardware().quantized_gemms
+    ]:
+        return "--gemm-kernel asks for ours"
+    if config.model_config.dtype == torch.float32:
+        return "vLLM's kernels do not take float32"
+    if not closing_holes():
+        return None
+    narrow = current_platform.chip().narrow_gemms
+    if isinstance(layer, RoutedExperts):
+        # On a chip where Marlin is narrow, so are the experts that are built on it.
+        return "Marlin sums in 16 bits here" if "MarlinLinearKernel" in narrow else None
+    if isinstance(layer, VocabParallelEmbedding):  # it has no sizes yet
+        kernel_fits = "MarlinLinearKernel" not in narrow and current_platform.is_cuda()
+        return None if kernel_fits else "vLLM's kernel for a head may sum in 16 bits"
+    try:
+        kernel = choose_mp_linear_kernel(_describe(layer, weight_format)).__name__
+    except ValueError:
+        return "none of vLLM's kernels takes this shape"
+    if kernel in narrow:
+        return f"{kernel} sums in 16 bits here"
+    log_choice(
+        f"int{weight_format.bits} weights", kernel, "vLLM's, and it sums in fp32"
+    )
+    return None
+
+
+def packed_method(layer: Any, formats: Sequence[WeightFormat], why: str) -> Any:
+    """Our method for the layer. `formats` has one entry, or one for each shard."""
+    log_choice("quantized layers", "our kernels", why)
+    if isinstance(layer, RoutedExperts):
+        each = list(formats) * (3 // len(formats))
+        by_shard = dict(zip((GATE, UP, DOWN), each, strict=True))
+        return PackedExpertsMethod(by_shard, layer.moe_config)
+    if isinstance(layer, VocabParallelEmbedding):
+        return PackedEmbeddingMethod(formats[0])
+    return PackedLinearMethod(formats)
+
+
+def unquantized_method(layer: Any) -> Any:
+    """vLLM supplies its own for any other kind of layer when given None."""
+    return UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None
+
+
+def _describe(layer: Any, weight_format: IntegerFormat) -> MPLinearLayerConfig:
+    types = {
+        (4, True): scalar_types.uint4b8,
+        (4, False): scalar_types.uint4,
+        (8, True): scalar_types.uint8b128,
+        (8, False): scalar_types.uint8,
+    }
+    return MPLinearLayerConfig(
+        full_weight_shape=(layer.input_size, layer.output_size),
+        partition_weight_shape=(
+            getattr(layer, "input_size_per_partition", layer.input_size),
+            getattr(layer, "output_size_per_partition", layer.output_size),
+        ),
+        weight_type=types[weight_format.bits, weight_format.symmetric],
+        act_type=layer.params_dtype,
+        group_size=weight_format.group_size,
+        zero_points=not weight_format.symmetric,
+    )
