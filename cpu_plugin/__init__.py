@@ -16,6 +16,7 @@ HARDWARE = Hardware(
     platform="cpu_plugin.platform.CpuPluginPlatform",
     attention_backends=(TORCH_ATTENTION,),
     quantized_gemms=(
+        Kernel("native", "cpu_plugin.quantized.native.NativeGemm"),
         Kernel(
             "dequantize", "platform_plugins.kernels.quantized.portable.PortableGemm"
         ),

@@ -1,0 +1,1 @@
+"""Matmuls that read packed weights with the CPU's vector instructions."""

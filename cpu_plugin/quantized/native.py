@@ -1,0 +1,129 @@
+"""The quantized GEMM that runs panels.c.
+
+PyTorch's own int4 and int8 kernels are not used: they are fast only in bfloat16, and
+then they round the scales to it.
+"""
+
+import torch
+
+from cpu_plugin.quantized import library, panels
+from platform_plugins.kernels.quantized.gemm import QuantizedGemm
+from platform_plugins.kernels.quantized.weight import PackedWeight
+
+_BAD_INDEX, _NO_MEMORY = 1, 2
+
+
+class NativeGemm(QuantizedGemm):
+    """Decodes weights exactly, in registers, and multiplies them in float32."""
+
+    layout: torch.Tensor
+    codes: torch.Tensor
+    headers: torch.Tensor
+
+    def __init__(self, weight: PackedWeight, dtype: torch.dtype) -> None:
+        super().__init__(weight, dtype)
+        for name, tensor in vars(panels.pack(weight, library.load().lanes)).items():
+            self.register_buffer(name, tensor, persistent=False)
+
+    @classmethod
+    def objection(cls, weight: PackedWeight, dtype: torch.dtype) -> str | None:
+        if weight.data.device.type != "cpu":
+            return "runs only on the CPU"
+        if weight.encoding.name not in panels.CODE_BITS:
+            return f"does not read {weight.encoding.name}"
+        if weight.in_features % panels.COLUMN_MULTIPLE:
+            return f"needs a multiple of {panels.COLUMN_MULTIPLE} input features"
+        if weight.group_size % panels.GROUP_MULTIPLE:
+            return f"needs a group size that is a multiple of {panels.GROUP_MULTIPLE}"
+        if weight.scales is not None and weight.scales.dtype not in panels.SCALE_DTYPES:
+            return f"does not read scales in {weight.scales.dtype}"
+        return library.why_unavailable()
+
+    def forward(
+        self,
+        x: torch.Tensor,
+        bias: torch.Tensor | None = None,
+        out_dtype: torch.dtype | None = None,
+    ) -> torch.Tensor:
+        sums = self._sums(x, None)
+        if bias is not None:
+            sums += bias
+        return sums.to(dtype=out_dtype or x.dtype)
+
+    def forward_experts(
+        self, x: torch.Tensor, expert_ids: torch.Tensor
+    ) -> torch.Tensor:
+        if expert_ids.shape != x.shape[:1]:
+            raise ValueError(f"{tuple(expert_ids.shape)} expert ids for {len(x)} rows")
+        return self._sums(x, expert_ids).to(dtype=x.dtype)
+
+    def lookup(self, token_ids: torch.Tensor) -> torch.Tensor:
+        run = _look_up_op if torch.compiler.is_compiling() else _look_up
+        rows = run(token_ids, self.layout, self.codes, self.headers, self.in_features)
+        return rows.to(dtype=self.dtype)
+
+    def _sums(self, x: torch.Tensor, expert_ids: torch.Tensor | None) -> torch.Tensor:
+        if x.shape[1:] != (self.in_features,):
+            raise ValueError(f"x is {tuple(x.shape)}, not (tokens, {self.in_features})")
+        # Dispatching an operator takes as long as a small layer's arithmetic.
+        run = _multiply_op if torch.compiler.is_compiling() else _multiply
+        return run(
+            x, expert_ids, self.layout, self.codes, self.headers, self.out_features
+        )
+
+
+def _multiply(
+    x: torch.Tensor,
+    expert_ids: torch.Tensor | None,
+    layout: torch.Tensor,
+    codes: torch.Tensor,
+    headers: torch.Tensor,
+    out_features: int,
+) -> torch.Tensor:
+    x = x.float().contiguous()
+    ids = None if expert_ids is None else expert_ids.long().contiguous()
+    num_tokens = x.shape[0]
+    sums = x.new_empty(num_tokens, out_features)
+    status = library.load().multiply(
+        layout.data_ptr(),
+        codes.data_ptr(),
+        headers.data_ptr(),
+        x.data_ptr(),
+        sums.data_ptr(),
+        num_tokens,
+        None if ids is None else ids.data_ptr(),
+        1 if ids is None else codes.shape[0],
+        torch.get_num_threads(),
+    )
+    if status == _BAD_INDEX:
+        raise IndexError(f"an expert id is not between -1 and {codes.shape[0] - 1}")
+    if status == _NO_MEMORY:
+        raise MemoryError(f"no memory to sort {num_tokens} rows by expert")
+    return sums
+
+
+def _look_up(
+    token_ids: torch.Tensor,
+    layout: torch.Tensor,
+    codes: torch.Tensor,
+    headers: torch.Tensor,
+    in_features: int,
+) -> torch.Tensor:
+    ids = token_ids.long().contiguous()
+    rows = ids.new_empty((*ids.shape, in_features), dtype=torch.float32)
+    pointers = (tensor.data_ptr() for tensor in (layout, codes, headers, ids, rows))
+    if library.load().look_up(*pointers, ids.numel()) == _BAD_INDEX:
+        raise IndexError("a token id is outside the embedding")
+    return rows
+
+
+_multiply_op = torch.library.custom_op(
+    "cpu_plugin::multiply", _multiply, mutates_args=()
+)
+_look_up_op = torch.library.custom_op("cpu_plugin::look_up", _look_up, mutates_args=())
+_multiply_op.register_fake(
+    lambda x, *args: x.new_empty((x.shape[0], args[-1]), dtype=torch.float32)
+)
+_look_up_op.register_fake(
+    lambda ids, *args: ids.new_empty((*ids.shape, args[-1]), dtype=torch.float32)
+)
