@@ -1,0 +1,141 @@
+"""The host's side of the kernels: picks tiles and splits, without reading the device."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+import triton.language as tl
+
+from platform_plugins.kernels.chips import Chip, chip_of
+from platform_plugins.kernels.quantized.triton_gemm import kernels, settings
+from platform_plugins.kernels.quantized.triton_gemm.layout import Layout
+from platform_plugins.kernels.quantized.triton_gemm.settings import Tiling
+
+_MAX_SPLITS = 16
+_MIN_SPLIT_COLUMNS = 256
+_ADD_WIDTH = 256
+_LOOKUP_WIDTH = 1024
+
+
+class Routes(NamedTuple):
+    order: torch.Tensor
+    """int32 [num_rows]: the rows, by expert"""
+    starts: torch.Tensor
+    """int32 [num_experts + 1]: where each expert's rows begin in `order`"""
+
+
+def route(expert_ids: torch.Tensor, num_experts: int) -> Routes:
+    order = expert_ids.new_empty(len(expert_ids), dtype=torch.int32)
+    starts = order.new_empty(num_experts + 1)
+    kernels.sort_rows[(num_experts,)](
+        expert_ids.contiguous(), order, starts, len(order)
+    )
+    return Routes(order, starts)
+
+
+def multiply(
+    x: torch.Tensor,
+    words: torch.Tensor,
+    layout: Layout,
+    out: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    routes: Routes | None = None,
+) -> None:
+    """Writes x [M, K] times the weight, plus bias, to out [M, N].
+
+    words: [num_experts or 1, ...] in `layout`. Rows with no route are left alone.
+    """
+    (num_tokens, width), height = x.shape, out.shape[1]
+    x = x if x.stride(1) == 1 else x.contiguous()
+    bias = None if bias is None else bias.contiguous()
+    chip = chip_of(x.device)
+    per_matrix = _cdiv(num_tokens, len(words))
+    tiling = settings.tiling_for(chip.family, per_matrix, x.dtype == torch.float32)
+    tiling = _widened(tiling, layout)
+    # Each expert can end in a tile that is not full.
+    num_tiles = min(num_tokens, _cdiv(num_tokens, tiling.tokens) + len(words) - 1)
+    programs = num_tiles * _cdiv(height, tiling.rows)
+    splits = 1 if routes else _count_splits(tiling, chip, programs, width)
+    target = out
+    if splits > 1:
+        target = out.new_empty(splits * num_tokens, height, dtype=torch.float32)
+    overlap = chip.family in settings.OVERLAPS_LAUNCHES and x.is_cuda
+    options = {"launch_pdl": True} if overlap else {}
+    kernels.multiply[(programs, splits)](
+        x,
+        words,
+        bias if splits == 1 else None,
+        target,
+        *(routes or (None, None)),
+        num_tokens,
+        height,
+        width,
+        num_tiles,
+        x.stride(0),
+        target.stride(0),
+        words.stride(0) if routes else 0,
+        LAYOUT=layout,
+        MATH=_scaling_type(x.dtype, layout, chip),
+        EXPERTS=len(words) if routes else 0,
+        BLOCK_M=tiling.tokens,
+        BLOCK_N=tiling.rows,
+        BLOCK_K=tiling.columns,
+        SLICES=tiling.slices,
+        OVERLAP=overlap,
+        num_warps=tiling.num_warps,
+        num_stages=tiling.num_stages,
+        **options,
+    )
+    if splits > 1:
+        kernels.add_splits[(_cdiv(height, _ADD_WIDTH), num_tokens)](
+            target,
+            bias,
+            out,
+            num_tokens,
+            height,
+            splits,
+            out.stride(0),
+            MAX_SPLITS=_MAX_SPLITS,
+            BLOCK_N=_ADD_WIDTH,
+            OVERLAP=overlap,
+            **options,
+        )
+
+
+def lookup(
+    token_ids: torch.Tensor,
+    words: torch.Tensor,
+    layout: Layout,
+    out_features: int,
+    out: torch.Tensor,
+) -> None:
+    num_tokens, width = out.shape
+    kernels.copy_rows[(num_tokens, _cdiv(width, _LOOKUP_WIDTH))](
+        token_ids.contiguous(), words, out, out_features, width, layout, _LOOKUP_WIDTH
+    )
+
+
+def _widened(tiling: Tiling, layout: Layout) -> Tiling:
+    columns = max(tiling.columns, layout.min_columns // tiling.slices)
+    return tiling if columns == tiling.columns else replace(tiling, columns=columns)
+
+
+def _count_splits(tiling: Tiling, chip: Chip, programs: int, width: int) -> int:
+    wanted = tiling.programs_per_core * chip.num_cores // programs
+    splits = max(1, min(wanted, _MAX_SPLITS, width // _MIN_SPLIT_COLUMNS))
+    steps = _cdiv(width, tiling.columns * tiling.slices)
+    return _cdiv(steps, _cdiv(steps, splits))  # so that none is empty
+
+
+def _scaling_type(dtype: torch.dtype, layout: Layout, chip: Chip) -> tl.dtype:
+    """The activations' type, where the chip computes in it and the integers fit it."""
+    if dtype == torch.float16:
+        return tl.float16
+    fits = layout.low_bits < 8 and not layout.has_codebook
+    if dtype == torch.bfloat16 and fits and chip.family.startswith("sm_"):
+        return tl.bfloat16
+    return tl.float32
+
+
+def _cdiv(a: int, b: int) -> int:
+    return -(-a // b)
