@@ -3,9 +3,10 @@
 An operation is a module with a `checks(device)` function, listed in `OPERATIONS`.
 """
 
-from platform_plugins.kernels.conformance import attention
+from platform_plugins.kernels.conformance import attention, gemm
 from platform_plugins.kernels.conformance.attention import check_attention
+from platform_plugins.kernels.conformance.gemm import check_gemm
 
-OPERATIONS = (attention,)
+OPERATIONS = (attention, gemm)
 
-__all__ = ["OPERATIONS", "check_attention"]
+__all__ = ["OPERATIONS", "check_attention", "check_gemm"]

@@ -47,13 +47,11 @@ def multiply(
     x_stride,
     out_stride,
     expert_stride,
-    LAYOUT: tl.constexpr,
-    MATH: tl.constexpr,
+    TILE: tl.constexpr,
     EXPERTS: tl.constexpr,
     BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
     SLICES: tl.constexpr,
+    RUN: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):
     """x [M, K] times the weight [N, K], into out [splits * M, N].
@@ -64,9 +62,12 @@ def multiply(
     if OVERLAP:
         tl.extra.cuda.gdc_wait()
         tl.extra.cuda.gdc_launch_dependents()
+    BLOCK_N: tl.constexpr = TILE.rows
+    WIDTH: tl.constexpr = TILE.columns
+    BLOCK_K: tl.constexpr = WIDTH // SLICES
     # Tokens vary fastest, so that programs which run together share their weights.
     tile, split = tl.program_id(0) % num_tiles, tl.program_id(1)
-    rows = tl.program_id(0) // num_tiles * BLOCK_N + tl.arange(0, BLOCK_N)
+    row = tl.program_id(0) // num_tiles * BLOCK_N
     if EXPERTS:
         expert, first, end = _expert_tile(starts_ptr, tile, EXPERTS, BLOCK_M)
         if first >= end:
@@ -79,8 +80,7 @@ def multiply(
         tokens = (tile * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)
         exists = tokens < M
 
-    WIDTH: tl.constexpr = SLICES * BLOCK_K
-    steps = tl.cdiv(tl.cdiv(K, WIDTH), tl.num_programs(1))
+    steps, num_splits = tl.cdiv(K, WIDTH), tl.num_programs(1)
     x_ptrs = x_ptr + tokens[None, :] * x_stride
     columns = tl.arange(0, BLOCK_K)[:, None]
     if SLICES == 1:
@@ -88,19 +88,25 @@ def multiply(
     else:
         sums = tl.zeros((SLICES, BLOCK_N, BLOCK_M), tl.float32)
         columns = tl.arange(0, SLICES)[:, None, None] * BLOCK_K + columns
-    for step in range(split * steps, (split + 1) * steps):
+    for step in range(split * steps // num_splits, (split + 1) * steps // num_splits):
         start = step * WIDTH
-        mask = exists[None, :] & (start + columns < K)
+        mask = exists[None, :]
+        if TILE.ragged:
+            mask &= start + columns < K
         x = tl.load(x_ptrs + (start + columns), mask=mask, other=0.0)
-        weights = load_weights(
-            words_ptr, rows, rows < N, start, N, K, LAYOUT, WIDTH, MATH
-        ).to(x.dtype)
+        weights = load_weights(words_ptr, row, start, N, K, TILE).to(x.dtype)
+        if RUN > 2:
+            weights = weights.reshape(BLOCK_N, WIDTH // (4 * RUN), RUN // 2, 4, 2)
+            weights = weights.permute(0, 1, 3, 2, 4).reshape(BLOCK_N, WIDTH)
+            regrouped = x.reshape(WIDTH // (4 * RUN), RUN // 2, 4, 2, BLOCK_M)
+            x = regrouped.permute(0, 2, 1, 3, 4).reshape(x.shape)
         if SLICES > 1:
             weights = weights.reshape(BLOCK_N, SLICES, BLOCK_K).permute(1, 0, 2)
         sums = tl.dot(weights, x, sums, input_precision="ieee")
     if SLICES > 1:
         sums = tl.sum(sums, 0)
 
+    rows = row + tl.arange(0, BLOCK_N)
     if bias_ptr is not None:
         sums += tl.load(bias_ptr + rows, mask=rows < N).to(tl.float32)[:, None]
     out_ptrs = out_ptr + (split * M + tokens[None, :]) * out_stride + rows[:, None]
@@ -156,15 +162,11 @@ def sort_rows(ids_ptr, order_ptr, starts_ptr, M):
 
 
 @triton.jit(do_not_specialize_on_alignment=["ids_ptr"])
-def copy_rows(
-    ids_ptr, words_ptr, out_ptr, N, K, LAYOUT: tl.constexpr, WIDTH: tl.constexpr
-):
+def copy_rows(ids_ptr, words_ptr, out_ptr, N, K, TILE: tl.constexpr):
     """Row ids[m] of the weight into out[m]; zeros if there is no such row."""
-    token, start = tl.program_id(0), tl.program_id(1) * WIDTH
-    row = tl.load(ids_ptr + token + tl.arange(0, 1))
-    valid = (row >= 0) & (row < N)
-    weights = load_weights(
-        words_ptr, row.to(tl.int32), valid, start, N, K, LAYOUT, WIDTH, tl.float32
-    )
-    columns = start + tl.arange(0, WIDTH)[None, :]
+    token, start = tl.program_id(0), tl.program_id(1) * TILE.columns
+    row = tl.load(ids_ptr + token)
+    row = tl.where((row >= 0) & (row < N), row, N).to(tl.int32)
+    weights = load_weights(words_ptr, row, start, N, K, TILE)
+    columns = start + tl.arange(0, TILE.columns)[None, :]
     tl.store(out_ptr + token.to(tl.int64) * K + columns, weights, mask=columns < K)

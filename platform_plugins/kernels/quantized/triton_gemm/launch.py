@@ -1,15 +1,15 @@
-"""The host's side of the kernels: picks tiles and splits, without reading the device."""
+"""The host's side of the kernels. It picks tiles and splits from shapes alone."""
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
+import triton
 import triton.language as tl
 
-from platform_plugins.kernels.chips import Chip, chip_of
+from platform_plugins.kernels.chips import chip_of
 from platform_plugins.kernels.quantized.triton_gemm import kernels, settings
 from platform_plugins.kernels.quantized.triton_gemm.layout import Layout
-from platform_plugins.kernels.quantized.triton_gemm.settings import Tiling
+from platform_plugins.kernels.quantized.triton_gemm.tiles import Tile
 
 _MAX_SPLITS = 16
 _MIN_SPLIT_COLUMNS = 256
@@ -51,15 +51,25 @@ def multiply(
     chip = chip_of(x.device)
     per_matrix = _cdiv(num_tokens, len(words))
     tiling = settings.tiling_for(chip.family, per_matrix, x.dtype == torch.float32)
-    tiling = _widened(tiling, layout)
+    columns = max(tiling.columns * tiling.slices, layout.min_columns)
+    is_nvidia = chip.family.startswith("sm_")
+    tile = Tile(
+        layout,
+        tiling.rows,
+        columns,
+        _scaling_type(x.dtype, layout, is_nvidia),
+        ragged=bool(height % tiling.rows or width % columns),
+        ptx=is_nvidia and not triton.knobs.runtime.interpret,
+    )
     # Each expert can end in a tile that is not full.
     num_tiles = min(num_tokens, _cdiv(num_tokens, tiling.tokens) + len(words) - 1)
     programs = num_tiles * _cdiv(height, tiling.rows)
-    splits = 1 if routes else _count_splits(tiling, chip, programs, width)
+    wanted = 1 if routes else tiling.programs_per_core * chip.num_cores // programs
+    splits = _count_splits(wanted, width, columns)
     target = out
     if splits > 1:
         target = out.new_empty(splits * num_tokens, height, dtype=torch.float32)
-    overlap = chip.family in settings.OVERLAPS_LAUNCHES and x.is_cuda
+    overlap = chip.family in settings.OVERLAPS_LAUNCHES and tile.ptx
     options = {"launch_pdl": True} if overlap else {}
     kernels.multiply[(programs, splits)](
         x,
@@ -74,13 +84,11 @@ def multiply(
         x.stride(0),
         target.stride(0),
         words.stride(0) if routes else 0,
-        LAYOUT=layout,
-        MATH=_scaling_type(x.dtype, layout, chip),
+        TILE=tile,
         EXPERTS=len(words) if routes else 0,
         BLOCK_M=tiling.tokens,
-        BLOCK_N=tiling.rows,
-        BLOCK_K=tiling.columns,
         SLICES=tiling.slices,
+        RUN=tiling.run,
         OVERLAP=overlap,
         num_warps=tiling.num_warps,
         num_stages=tiling.num_stages,
@@ -110,29 +118,24 @@ def lookup(
     out: torch.Tensor,
 ) -> None:
     num_tokens, width = out.shape
+    tile = Tile(layout, 1, _LOOKUP_WIDTH, tl.float32)
     kernels.copy_rows[(num_tokens, _cdiv(width, _LOOKUP_WIDTH))](
-        token_ids.contiguous(), words, out, out_features, width, layout, _LOOKUP_WIDTH
+        token_ids.contiguous(), words, out, out_features, width, tile
     )
 
 
-def _widened(tiling: Tiling, layout: Layout) -> Tiling:
-    columns = max(tiling.columns, layout.min_columns // tiling.slices)
-    return tiling if columns == tiling.columns else replace(tiling, columns=columns)
-
-
-def _count_splits(tiling: Tiling, chip: Chip, programs: int, width: int) -> int:
-    wanted = tiling.programs_per_core * chip.num_cores // programs
+def _count_splits(wanted: int, width: int, columns: int) -> int:
     splits = max(1, min(wanted, _MAX_SPLITS, width // _MIN_SPLIT_COLUMNS))
-    steps = _cdiv(width, tiling.columns * tiling.slices)
-    return _cdiv(steps, _cdiv(steps, splits))  # so that none is empty
+    steps = _cdiv(width, columns)
+    return _cdiv(steps, _cdiv(steps, splits))  # the fewest that finish as soon
 
 
-def _scaling_type(dtype: torch.dtype, layout: Layout, chip: Chip) -> tl.dtype:
+def _scaling_type(dtype: torch.dtype, layout: Layout, is_nvidia: bool) -> tl.dtype:
     """The activations' type, where the chip computes in it and the integers fit it."""
     if dtype == torch.float16:
         return tl.float16
     fits = layout.low_bits < 8 and not layout.has_codebook
-    if dtype == torch.bfloat16 and fits and chip.family.startswith("sm_"):
+    if dtype == torch.bfloat16 and fits and is_nvidia:
         return tl.bfloat16
     return tl.float32
 

@@ -9,9 +9,10 @@ a word because Triton prefetches no load narrower than that.
 low, high   [K / span, N, 4]: the integers' low and high bits; span = 128 / bits. Field
             i in half e of word c is column 8 * i + 2 * c + e of the span. One mask then
             frees the two neighbours that a thread hands to the matrix unit together.
-scales      [groups / fields in a word, N]: a float, or a float16 scale and offset.
-details     Likewise: a zero point, or the small integers by which a K type multiplies
-            the scale and offset of its 256 weights.
+scales      [groups / fields in a word, N]: a scale, and in the word's upper half any
+            offset or zero point.
+details     Likewise: the small integers by which a K type multiplies the scale and
+            offset of its 256 weights, or the zero point of a float32 scale.
 """
 
 from dataclasses import dataclass
@@ -45,11 +46,15 @@ class Layout:
 
     @property
     def scale_field_bits(self) -> int:
-        return self.scale_bits * (1 + self.has_offsets)
+        """Scales of large groups get a word each, so that no tile takes half of one."""
+        shares = not (self.has_zeros or self.has_offsets) and self.scale_group <= 32
+        return self.scale_bits if shares else 32
 
     @property
     def detail_bits(self) -> int:
-        return 8 if self.has_zeros else self.multiplier_bits * (1 + self.has_offsets)
+        if self.has_zeros and self.scale_bits == 32:
+            return 8
+        return self.multiplier_bits * (1 + self.has_offsets)
 
     @property
     def min_columns(self) -> int:

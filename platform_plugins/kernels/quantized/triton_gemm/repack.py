@@ -62,13 +62,19 @@ def _take_apart(weight: PackedWeight, layout: Layout) -> Parts:
         parts = _GGUF[weight.encoding.name][1](blocks)
         details = None if parts.details is None else parts.details.flatten(1)
         return Parts(parts.integers.flatten(1), parts.scales.flatten(1), details)
+    scales, zeros = weight.scales, weight.zeros
+    if layout.scale_bits == 32:
+        scales = scales.view(torch.int32)
+    else:
+        scales = scales.view(torch.int16).int() & 0xFFFF
+        if zeros is not None:
+            scales, zeros = scales | zeros.int() << 16, None
     # A group of 96 becomes three of 32.
     repeats = max(1, weight.group_size // layout.group_size)
-    scales = weight.scales.view(torch.int16 if layout.scale_bits == 16 else torch.int32)
     return Parts(
         _unpack(weight.data, layout.low_bits, 1),
         scales.repeat_interleave(repeats, -1),
-        None if weight.zeros is None else weight.zeros.repeat_interleave(repeats, -1),
+        None if zeros is None else zeros.repeat_interleave(repeats, -1),
     )
 
 

@@ -14,6 +14,8 @@ class Tiling:
     num_stages: int
     slices: int = 1
     """Warps share out this many runs of columns, and add their sums at the end."""
+    run: int = 2
+    """Neighbouring columns that the matrix instruction takes from one thread."""
     programs_per_core: int = 2
     """Columns are split until about this many programs run on each core."""
 
