@@ -21,7 +21,7 @@ _FLAGS = ("-O2", "-shared", "-fPIC", "-fopenmp", "-ffp-contract=fast")
 # between machines, and ATEN_CPU_CAPABILITY should hold here too.
 _VECTOR_FLAGS = {
     "AVX512": ("-mavx512f", "-mavx512dq", "-mavx512vl", "-mavx512bw", "-mfma"),
-    "AVX2": ("-mavx2", "-mfma"),
+    "AVX2": ("-mavx2", "-mfma", "-mf16c"),
 }
 
 
@@ -84,7 +84,7 @@ def _compile(flags: tuple[str, ...], path: Path) -> None:
     compiler = shlex.split(os.environ.get("CC", "")) or ["cc"]
     if shutil.which(compiler[0]) is None:
         raise BuildError(
-            f"needs a C compiler, and there is no {compiler[0]!r}; install gcc or set CC"
+            f"needs a C compiler and found no {compiler[0]!r}; install gcc or set CC"
         )
     path.parent.mkdir(parents=True, exist_ok=True)
     # Workers may all compile at once. Renaming means that none loads half a file.

@@ -7,6 +7,7 @@ then they round the scales to it.
 import torch
 
 from cpu_plugin.quantized import library, panels
+from cpu_plugin.quantized.rows import READABLE
 from platform_plugins.kernels.quantized.gemm import QuantizedGemm
 from platform_plugins.kernels.quantized.weight import PackedWeight
 
@@ -16,20 +17,21 @@ _BAD_INDEX, _NO_MEMORY = 1, 2
 class NativeGemm(QuantizedGemm):
     """Decodes weights exactly, in registers, and multiplies them in float32."""
 
-    layout: torch.Tensor
     codes: torch.Tensor
     headers: torch.Tensor
 
     def __init__(self, weight: PackedWeight, dtype: torch.dtype) -> None:
         super().__init__(weight, dtype)
-        for name, tensor in vars(panels.pack(weight, library.load().lanes)).items():
-            self.register_buffer(name, tensor, persistent=False)
+        packed = panels.pack(weight, library.load().lanes)
+        self.layout = packed.layout
+        self.register_buffer("codes", packed.codes, persistent=False)
+        self.register_buffer("headers", packed.headers, persistent=False)
 
     @classmethod
     def objection(cls, weight: PackedWeight, dtype: torch.dtype) -> str | None:
         if weight.data.device.type != "cpu":
             return "runs only on the CPU"
-        if weight.encoding.name not in panels.CODE_BITS:
+        if weight.encoding.name not in READABLE:
             return f"does not read {weight.encoding.name}"
         if weight.in_features % panels.COLUMN_MULTIPLE:
             return f"needs a multiple of {panels.COLUMN_MULTIPLE} input features"
@@ -59,8 +61,8 @@ class NativeGemm(QuantizedGemm):
 
     def lookup(self, token_ids: torch.Tensor) -> torch.Tensor:
         run = _look_up_op if torch.compiler.is_compiling() else _look_up
-        rows = run(token_ids, self.layout, self.codes, self.headers, self.in_features)
-        return rows.to(dtype=self.dtype)
+        wide = run(token_ids, self.layout, self.codes, self.headers, self.in_features)
+        return wide.to(dtype=self.dtype)
 
     def _sums(self, x: torch.Tensor, expert_ids: torch.Tensor | None) -> torch.Tensor:
         if x.shape[1:] != (self.in_features,):

@@ -7,6 +7,9 @@
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
+#if defined(__AVX2__)
+#include <immintrin.h>
+#endif
 
 // A tile's sums fill three quarters of the vector registers.
 #if defined(__AVX512F__)
@@ -27,7 +30,13 @@ enum {
   SLAB = 128,         // columns decoded at a time, so that they stay in the L1 cache
   BATCH = 120,        // tokens that share one decoding
   AHEAD = 4096,       // bytes of codes to prefetch
-  LEVELS = 0,         // in place of a code width: four bits that index Layout.levels
+  CACHE_LINE = 64,
+};
+
+// A layout's kind is the width of its codes, or one of these.
+enum {
+  LEVELS = -1,  // four bits that index Layout.levels
+  BOOK = -2,    // the same, but picked from Layout.book: only their top bits are stored
 };
 
 #define INLINE static inline __attribute__((always_inline))
@@ -43,10 +52,11 @@ typedef struct { int32_t first_word, bits; } Field;
 
 // panels.py writes these in the same order.
 typedef struct {
-  int32_t out_features, in_features, code_bits, has_levels, header_words;
-  int32_t group_size, log2_block_groups, zero, step_zero, scale_is_half;
-  Field scales, offsets, zeros, steps, offset_steps;
+  int32_t out_features, in_features, kind, code_bits, header_words, picks_per_word;
+  int32_t group_size, log2_block_groups, zero, step_stride, first_step, scale_is_half;
+  Field scales, offsets, zeros, steps, offset_steps, picks_low, picks_high;
   float levels[16];
+  uint32_t book[];
 } Layout;
 
 typedef struct { const Layout *layout; const Words *codes, *header; } Panel;
@@ -72,12 +82,19 @@ INLINE Panel panel_at(Panel first, int64_t expert, int64_t row) {
 INLINE Floats to_floats(Words words) { return __builtin_convertvector((Ints)words, Floats); }
 
 INLINE Floats widen_half(Words half) {
+#if defined(__AVX512F__)
+  return _mm512_cvtph_ps(_mm512_cvtepi32_epi16((__m512i)half));
+#elif defined(__AVX2__)
+  __m128i top = _mm256_extracti128_si256((__m256i)half, 1);
+  return _mm256_cvtph_ps(_mm_packus_epi32(_mm256_castsi256_si128((__m256i)half), top));
+#else
   Words magnitude = half & 0x7fff;
   Words tiny = (Words)((Ints)magnitude < 0x400), special = (Words)((Ints)magnitude > 0x7bff);
   Words normal = ((magnitude << 13) + (112 << 23)) | (special & 0x7f800000);
   // Through an integer, because arithmetic on subnormals is slow or flushed to zero.
   Words subnormal = (Words)(to_floats(magnitude) * 0x1p-24f);
   return (Floats)((tiny & subnormal) | (~tiny & normal) | (half & 0x8000) << 16);
+#endif
 }
 
 INLINE Words read_field(Panel panel, Field field, uint32_t index) {
@@ -90,7 +107,8 @@ INLINE Floats read_scale(Panel panel, Field bases, Field steps, int group) {
   Words raw = read_field(panel, bases, group >> layout->log2_block_groups);
   Floats base = layout->scale_is_half ? widen_half(raw) : (Floats)(raw << (32 - bases.bits));
   if (!steps.bits) return base;
-  return base * to_floats(read_field(panel, steps, group) - layout->step_zero);
+  Floats step = to_floats(read_field(panel, steps, group));
+  return base * (step * (float)layout->step_stride + (float)layout->first_step);
 }
 
 INLINE Group read_group(Panel panel, int index) {
@@ -115,20 +133,50 @@ INLINE Floats look_up_levels(const float *levels, Words codes) {
 #endif
 }
 
-// Decodes columns [start, stop). With x it returns their product with x; without, it
-// stores them TILE_PANELS apart. `kind` and `fused` are constants wherever it is inlined.
+// The four-bit codes of eight columns, from a code book.
+static __attribute__((noinline)) Words pick_codes(const Layout *layout, const Words *header,
+                                                  int column) {
+  const Panel panel = {.header = header};
+  Words codes = {0};
+  for (int i = 0; i < layout->picks_per_word; i++) {
+    int place = column / 8 * layout->picks_per_word + i;
+    Words index = read_field(panel, layout->picks_low, place);
+    if (layout->picks_high.bits) index |= read_field(panel, layout->picks_high, place) << 8;
+    Words entries;
+    UNROLL for (int lane = 0; lane < LANES; lane++) entries[lane] = layout->book[index[lane]];
+    codes |= entries << 16 * i;
+  }
+  return codes;
+}
+
+// Decodes columns [start, stop). When `fused` it returns their product with x, and
+// otherwise it stores them. `kind` and `fused` are constants wherever it is inlined, and
+// so then are all the shifts.
 INLINE Floats decode_as(int kind, int fused, Panel panel, int start, int stop,
-                        const float *restrict x, Floats *restrict columns) {
+                        const float *x, Floats *restrict columns) {
   const Layout *layout = panel.layout;
-  const int bits = kind == LEVELS ? 4 : kind;
-  const Words *words = panel.codes + start / CHUNK * bits;
+  const int bits = kind > 0 ? kind : 4, stored = kind == BOOK ? layout->code_bits : bits;
+  const Words *next = panel.codes + start / CHUNK * stored;
+  // Slabs visit a tile's panels in turn, so they fetch the same place in the next tile.
+  const int panels_ahead = fused ? 1 : TILE_PANELS;
+  const int64_t ahead = fused ? AHEAD / sizeof(Words)
+                              : layout->in_features / CHUNK * stored * TILE_PANELS;
+  const Words *later_header = panel.header + panels_ahead * layout->header_words;
   int index = start / layout->group_size, left = (index + 1) * layout->group_size - start;
   Group group = read_group(panel, index);
   Floats sums[4] = {0};  // several, to hide the latency of each addition
-  for (int k = start; k < stop; k += CHUNK, words += bits) {
-    UNROLL for (int byte = 0; byte < bits * (int)sizeof(Words); byte += 64)
-      __builtin_prefetch((const char *)words + AHEAD + byte);
-    __builtin_prefetch(panel.header + layout->header_words + MIN(k / CHUNK, layout->header_words));
+  for (int k = start; k < stop; k += CHUNK, next += stored) {
+    Words words[8];
+    UNROLL for (int i = 0; i < bits; i++) {
+      if (kind == BOOK) {
+        Words signs = stored ? *next << (3 - i) & 0x88888888 : (Words){0};
+        words[i] = pick_codes(layout, panel.header, k + 8 * i) | signs;
+        continue;
+      }
+      if (i * sizeof(Words) % CACHE_LINE == 0) __builtin_prefetch(next + ahead + i, 0, 2);
+      words[i] = next[i];
+    }
+    __builtin_prefetch(later_header + MIN(k / CHUNK, layout->header_words), 0, 2);
     UNROLL for (int i = 0; i < CHUNK; i++) {
       if (i % 16 == 0) {
         if (left == 0) group = read_group(panel, ++index), left = layout->group_size;
@@ -139,11 +187,11 @@ INLINE Floats decode_as(int kind, int fused, Panel panel, int start, int stop,
       if (shift + bits > 32) code |= words[word + 1] << (32 - shift);
       code &= (1 << bits) - 1;
       // Under this exponent the bits read as 2^23 + code, so the difference is exact.
-      Floats value = kind == LEVELS ? look_up_levels(layout->levels, code)
-                                    : (Floats)(code | 0x4b000000) - group.zero;
+      Floats value = kind < 0 ? look_up_levels(layout->levels, code)
+                              : (Floats)(code | 0x4b000000) - group.zero;
       Floats weight = value * group.scale + group.offset;
-      if (fused) sums[i % 4] += weight * x[k + i];
-      else columns[(k - start + i) * TILE_PANELS] = weight;
+      if (fused) sums[i % 4] += weight * (x + k)[i];
+      else columns[k - start + i] = weight;
     }
   }
   return (sums[0] + sums[1]) + (sums[2] + sums[3]);
@@ -151,14 +199,15 @@ INLINE Floats decode_as(int kind, int fused, Panel panel, int start, int stop,
 
 INLINE Floats decode_any(int fused, Panel panel, int start, int stop, const float *x,
                          Floats *columns) {
-  switch (panel.layout->has_levels ? LEVELS : panel.layout->code_bits) {
+  switch (panel.layout->kind) {
     case 2: return decode_as(2, fused, panel, start, stop, x, columns);
     case 3: return decode_as(3, fused, panel, start, stop, x, columns);
     case 4: return decode_as(4, fused, panel, start, stop, x, columns);
     case 5: return decode_as(5, fused, panel, start, stop, x, columns);
     case 6: return decode_as(6, fused, panel, start, stop, x, columns);
     case 8: return decode_as(8, fused, panel, start, stop, x, columns);
-    default: return decode_as(LEVELS, fused, panel, start, stop, x, columns);
+    case LEVELS: return decode_as(LEVELS, fused, panel, start, stop, x, columns);
+    default: return decode_as(BOOK, fused, panel, start, stop, x, columns);
   }
 }
 
@@ -171,12 +220,12 @@ static void decode(Panel panel, int start, int stop, Floats *columns) {
 }
 
 INLINE void add_products(int num_tokens, const float **x, int start, int width,
-                         Floats slab[][TILE_PANELS], Floats totals[][TILE_PANELS]) {
+                         Floats slab[][SLAB], Floats totals[][TILE_PANELS]) {
   Floats sums[TILE_TOKENS][TILE_PANELS] = {0};
   for (int k = 0; k < width; k++)
     UNROLL for (int t = 0; t < num_tokens; t++)
       UNROLL for (int p = 0; p < TILE_PANELS; p++)
-        sums[t][p] += slab[k][p] * (x[t] + start)[k];
+        sums[t][p] += slab[p][k] * (x[t] + start)[k];
   UNROLL for (int t = 0; t < num_tokens; t++)
     UNROLL for (int p = 0; p < TILE_PANELS; p++) totals[t][p] += sums[t][p];
 }
@@ -186,7 +235,7 @@ static void multiply_tile(Panel first, Batch batch, int row, const float *x, flo
   const int64_t in_features = first.layout->in_features;
   const int64_t out_features = first.layout->out_features;
   const int num_rows = MIN(TILE_ROWS, out_features - row);
-  _Alignas(64) Floats slab[SLAB][TILE_PANELS], totals[BATCH][TILE_PANELS];
+  _Alignas(64) Floats slab[TILE_PANELS][SLAB], totals[BATCH][TILE_PANELS];
   const float *inputs[BATCH];
   for (int t = 0; t < batch.num_tokens; t++) inputs[t] = x + batch.tokens[t] * in_features;
 
@@ -199,7 +248,7 @@ static void multiply_tile(Panel first, Batch batch, int row, const float *x, flo
     for (int k = 0; k < in_features; k += SLAB) {
       int width = MIN(SLAB, in_features - k);
       for (int p = 0; p * LANES < num_rows; p++)
-        decode(panel_at(first, batch.expert, row + p * LANES), k, k + width, &slab[0][p]);
+        decode(panel_at(first, batch.expert, row + p * LANES), k, k + width, slab[p]);
       for (int t = 0; t < batch.num_tokens; t += TILE_TOKENS) {
         switch (batch.num_tokens - t) {
           case 1: add_products(1, inputs + t, k, width, slab, totals + t); break;
@@ -252,13 +301,13 @@ int multiply(const Layout *layout, const Words *codes, const Words *headers, con
 int look_up(const Layout *layout, const Words *codes, const Words *headers,
             const int64_t *rows, float *out, int64_t num_tokens) {
   const Panel first = {layout, codes, headers};
-  _Alignas(64) Floats slab[SLAB][TILE_PANELS];
+  _Alignas(64) Floats slab[SLAB];
   for (int64_t t = 0; t < num_tokens; t++) {
     if (rows[t] < 0 || rows[t] >= layout->out_features) return BAD_INDEX;
     for (int k = 0; k < layout->in_features; k += SLAB) {
       int width = MIN(SLAB, layout->in_features - k);
-      decode(panel_at(first, 0, rows[t]), k, k + width, slab[0]);
-      for (int i = 0; i < width; i++) *out++ = slab[i][0][rows[t] % LANES];
+      decode(panel_at(first, 0, rows[t]), k, k + width, slab);
+      for (int i = 0; i < width; i++) *out++ = slab[i][rows[t] % LANES];
     }
   }
   return OK;

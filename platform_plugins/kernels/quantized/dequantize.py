@@ -2,7 +2,10 @@
 
 import torch
 
-from platform_plugins.kernels.quantized.code_book_types import CODE_BOOK_TYPES
+from platform_plugins.kernels.quantized.code_book_types import (
+    CODE_BOOK_TYPES,
+    code_book,
+)
 from platform_plugins.kernels.quantized.fields import bit_fields, read_as
 from platform_plugins.kernels.quantized.scalar_types import SCALAR_TYPES
 from platform_plugins.kernels.quantized.weight import INT4, INT8, Encoding, PackedWeight
@@ -35,7 +38,8 @@ def dequantize(weight: PackedWeight) -> torch.Tensor:
     blocks = weight.data.reshape(-1, encoding.block_bytes)
     if encoding in SCALAR_TYPES:
         return SCALAR_TYPES[encoding](blocks).multiply().reshape(shape)
-    return CODE_BOOK_TYPES[encoding](blocks).reshape(shape)
+    book = code_book(encoding.name, blocks.device)
+    return CODE_BOOK_TYPES[encoding](blocks).multiply(book).reshape(shape)
 
 
 def _dequantize_integers(weight: PackedWeight) -> torch.Tensor:
