@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from platform_plugins.engine.platform import PluginPlatform
+from platform_plugins.quantization import gguf
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -48,7 +49,7 @@ class TritonlessPlatform(PluginPlatform):
         model, parallel = vllm_config.model_config, vllm_config.parallel_config
         features: dict[str, object] = {
             f"{model.quantization} quantization": (
-                model.quantization not in (None, "gguf", *METHODS)
+                model.quantization not in (None, gguf.METHOD, *METHODS)
             ),
             "state-space and hybrid models": model.is_hybrid or model.is_attention_free,
             "MLA models": model.use_mla,

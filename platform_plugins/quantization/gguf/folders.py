@@ -1,0 +1,74 @@
+"""Writes what a file says about its model as the folders that vLLM reads.
+
+Everything in vLLM that reads a config or a tokenizer then works unchanged, in every
+process, and a vocabulary is converted only once.
+"""
+
+import hashlib
+import json
+import os
+import tempfile
+from collections.abc import Callable
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from platform_plugins import __version__
+from platform_plugins.quantization.gguf.file import GgufFile, naming
+from platform_plugins.quantization.gguf.generation_config import (
+    sampling_defaults,
+    special_token_ids,
+)
+from platform_plugins.quantization.gguf.model_config import model_config
+from platform_plugins.quantization.gguf.weights import plan_weights
+
+
+def config_folder(file: GgufFile, cache: Path) -> Path:
+    """Also refuses a file whose tensors disagree with its own metadata."""
+    with naming(file.path):
+        config = model_config(file)
+        plan_weights(file, SimpleNamespace(**config))
+        tokens = special_token_ids(file.metadata, config["vocab_size"])
+        files = {
+            "config.json": config | tokens,
+            "generation_config.json": sampling_defaults(file.metadata) | tokens,
+        }
+    # The digest covers the tensors' types, and so keeps compiled code apart too.
+    return _cached(cache, "config", [file.digest, files], lambda: files)
+
+
+def tokenizer_folder(file: GgufFile, cache: Path) -> Path:
+    def convert() -> dict[str, Any]:
+        if find_spec("transformers.integrations.gguf") is None:
+            raise ImportError(
+                f"Transformers {version('transformers')} cannot build the tokenizer "
+                f"in {file.path}. Install 5.25, or give the original's with "
+                "--tokenizer."
+            )
+        from platform_plugins.quantization.gguf.tokenizer import tokenizer_files
+
+        with naming(file.path):
+            return tokenizer_files(file.metadata)
+
+    key = [file.digest, __version__, version("transformers")]
+    return _cached(cache, "tokenizer", key, convert)
+
+
+def _cached(
+    cache: Path, kind: str, key: object, build: Callable[[], dict[str, Any]]
+) -> Path:
+    digest = hashlib.sha256(json.dumps(key).encode()).hexdigest()
+    folder = cache / f"{kind}-{digest[:24]}"
+    complete = folder / "complete"
+    if not complete.exists():
+        files = build()
+        folder.mkdir(parents=True, exist_ok=True)
+        # Several servers may start at once, so each file appears whole.
+        with tempfile.TemporaryDirectory(dir=cache) as staging:
+            for name, content in files.items():
+                Path(staging, name).write_text(json.dumps(content))
+                os.replace(Path(staging, name), folder / name)
+        complete.touch()
+    return folder

@@ -1,0 +1,87 @@
+"""Recognising a GGUF model by its name, and finding the file.
+
+Every model's name passes through here, so this imports nothing slow.
+"""
+
+import os
+import re
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+MAGIC = b"GGUF"
+SPLIT_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-\d{5}\.gguf")
+# owner/name:Q4_K_M, owner/name:UD-IQ2_XXS or owner/name:file.gguf
+_TAGGED = re.compile(
+    r"(?P<source>[^:]+):(?P<tag>(\w+-)*([IT]?Q\d|B?F(16|32)|MXFP4)\w*|[^:]+\.gguf)",
+    re.IGNORECASE,
+)
+
+
+def is_gguf(model: str) -> bool:
+    if os.path.isfile(model):
+        with open(model, "rb") as file:  # Ollama's files have no extension
+            return file.read(len(MAGIC)) == MAGIC or model.lower().endswith(".gguf")
+    if os.path.isdir(model):
+        return False
+    return model.lower().endswith(".gguf") or bool(_TAGGED.fullmatch(model))
+
+
+def locate(
+    model: str,
+    revision: str | None = None,
+    token: bool | str | None = None,
+    download_dir: str | None = None,
+) -> Path:
+    """The file that `model` names, downloaded if need be."""
+    if os.path.isfile(model):
+        # Not resolved: in the hub's cache, only the links have the parts' names.
+        return Path(model).absolute()
+    tagged = _TAGGED.fullmatch(model)
+    if tagged is None:
+        raise FileNotFoundError(
+            f"There is no file {model}. For one on the Hugging Face Hub, write "
+            "owner/name:Q4_K_M or owner/name:file.gguf."
+        )
+    source, patterns = tagged["source"], _patterns(tagged["tag"])
+    if not os.path.isdir(source):
+        from huggingface_hub import snapshot_download
+
+        source = snapshot_download(
+            source,
+            revision=revision,
+            token=token,
+            cache_dir=download_dir,
+            allow_patterns=patterns,
+            ignore_patterns="*mmproj*",
+        )
+    folder = Path(source).absolute()
+    found = [
+        path
+        for path in sorted(folder.rglob("*.gguf"))
+        if any(fnmatchcase(path.relative_to(folder).as_posix(), p) for p in patterns)
+        and "mmproj" not in path.name  # a vision encoder, with the same tags
+    ]
+    if len({_without_part_number(path) for path in found}) != 1:
+        names = ", ".join(path.name for path in found) or "no file"
+        raise FileNotFoundError(
+            f"{model} matches {names}. Name one, as in {tagged['source']}:file.gguf."
+        )
+    return found[0]
+
+
+def _patterns(tag: str) -> list[str]:
+    if part := SPLIT_NAME.fullmatch(tag):
+        return [f"{part['stem']}-?????-of-?????.gguf"]
+    if tag.endswith(".gguf"):
+        return [tag]
+    either_case = re.sub("[A-Z]", lambda m: f"[{m[0]}{m[0].lower()}]", tag.upper())
+    return [
+        f"{start}{either_case}{end}.gguf"
+        for start in ("", "*[-._/]")
+        for end in ("", "-?????-of-?????")
+    ]
+
+
+def _without_part_number(path: Path) -> Path:
+    part = SPLIT_NAME.fullmatch(path.name)
+    return path.with_name(f"{part['stem']}.gguf") if part else path

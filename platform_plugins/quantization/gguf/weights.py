@@ -1,0 +1,118 @@
+"""Checks a file's tensors against a model, and streams them under its names."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from platform_plugins.kernels.quantized.dequantize import FLOAT_TYPES, dequantize
+from platform_plugins.kernels.quantized.weight import PackedWeight
+from platform_plugins.quantization.errors import CheckpointError
+from platform_plugins.quantization.gguf.file import GgufFile
+from platform_plugins.quantization.gguf.header import TensorInfo
+from platform_plugins.quantization.gguf.layout import Target, expected_tensors
+from platform_plugins.quantization.gguf.rope import FACTORS
+
+# llama.cpp's converter can stack the rows of matrices that share an input.
+_FUSED = {
+    "attn_qkv": ("attn_q", "attn_k", "attn_v"),
+    "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+    "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),
+}
+_IN_BLOCK = re.compile(r"blk\.(?P<layer>[0-9]{1,9})\.(?P<kind>\w+)(?P<suffix>.*)")
+
+Plan = dict[str, list[Target]]
+
+
+def plan_weights(file: GgufFile, config: Any) -> Plan:
+    """Where each of the file's tensors goes. Refuses a file that does not fit."""
+    wanted = expected_tensors(config)
+    plan: Plan = {}
+    unused = []
+    for name in file.tensors:
+        parts = [name] if name in wanted else _fused_parts(name)
+        if parts and all(part in wanted for part in parts):
+            plan[name] = [wanted.pop(part) for part in parts]
+        elif name != FACTORS and not _predicts_ahead(file, name):
+            unused.append(name)
+    model = f"a {config.model_type} model of {config.num_hidden_layers} layers"
+    problems = []
+    if wanted:
+        problems.append(f"it lacks {_some(list(wanted))}, which {model} needs")
+    if unused:
+        problems.append(f"it has {_some(unused)}, which {model} would leave unused")
+    if problems:
+        raise CheckpointError(f"{'; and '.join(problems)}.")
+    for name, targets in plan.items():
+        _check_shape(file.tensors[name], targets)
+    return plan
+
+
+def stream_weights(
+    file: GgufFile, plan: Plan, keep_packed: bool
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """A packed matrix comes as `GgufFormat`'s tensors, in place of `weight`."""
+    for source, targets in plan.items():
+        info, data = file.tensors[source], file.read(source)
+        if len(info.shape) == 1:
+            data = _values(info, data)
+        axis = _row_axis(info.shape)
+        pieces = data.split([target.shape[axis] for target in targets], axis)
+        for target, piece in zip(targets, pieces, strict=True):
+            is_stacked = len(target.shape) == 3
+            for expert, rows in enumerate(piece if is_stacked else [piece]):
+                name = target.name.format(expert)
+                rows = target.reorder(rows) if target.reorder else rows
+                if target.packed and keep_packed:
+                    module = name.removesuffix(".weight")
+                    yield f"{module}.qweight", rows
+                    yield f"{module}.qweight_type", torch.tensor(int(info.type))
+                    continue
+                values = _values(info, rows) if rows.dtype == torch.uint8 else rows
+                # In 16 bits, a norm's 1 + weight would lose most of a small weight.
+                yield name, target.convert(values.float()) if target.convert else values
+
+
+def _values(info: TensorInfo, data: torch.Tensor) -> torch.Tensor:
+    if dtype := FLOAT_TYPES.get(info.encoding):
+        return data.view(dtype)
+    weight = PackedWeight(info.encoding, torch.atleast_2d(data))
+    return dequantize(weight).view(*data.shape[:-1], -1)
+
+
+def _fused_parts(name: str) -> list[str]:
+    if (found := _IN_BLOCK.fullmatch(name)) is None:
+        return []
+    kinds = _FUSED.get(found["kind"], ())
+    return [f"blk.{found['layer']}.{kind}{found['suffix']}" for kind in kinds]
+
+
+def _predicts_ahead(file: GgufFile, name: str) -> bool:
+    """Whether it is in a multi-token prediction block, which only drafts tokens."""
+    if (found := _IN_BLOCK.fullmatch(name)) is None:
+        return False
+    end = file.metadata.integer("{arch}.block_count")
+    extra = file.metadata.integer("{arch}.nextn_predict_layers", 0, low=0)
+    return end - extra <= int(found["layer"]) < end
+
+
+def _row_axis(shape: tuple[int, ...]) -> int:
+    return 1 if len(shape) == 3 else 0
+
+
+def _check_shape(info: TensorInfo, targets: list[Target]) -> None:
+    shape = list(targets[0].shape)
+    axis = _row_axis(targets[0].shape)
+    shape[axis] = sum(target.shape[axis] for target in targets)
+    if list(info.shape) != shape:
+        raise CheckpointError(
+            f"{info.name} has shape {list(info.shape)}, but the model's "
+            f"configuration needs {shape}."
+        )
+
+
+def _some(names: list[str], most: int = 5) -> str:
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest
