@@ -11,7 +11,7 @@
 #include <immintrin.h>
 #endif
 
-// A tile's sums fill three quarters of the vector registers.
+// On x86, a tile's sums fill three quarters of the vector registers.
 #if defined(__AVX512F__)
 #define LANES 16
 #define TILE_PANELS 4
@@ -79,7 +79,9 @@ INLINE Panel panel_at(Panel first, int64_t expert, int64_t row) {
   return first;
 }
 
-INLINE Floats to_floats(Words words) { return __builtin_convertvector((Ints)words, Floats); }
+INLINE Floats to_floats(Words words) {
+  return __builtin_convertvector((Ints)words, Floats);
+}
 
 INLINE Floats widen_half(Words half) {
 #if defined(__AVX512F__)
@@ -89,7 +91,8 @@ INLINE Floats widen_half(Words half) {
   return _mm256_cvtph_ps(_mm_packus_epi32(_mm256_castsi256_si128((__m256i)half), top));
 #else
   Words magnitude = half & 0x7fff;
-  Words tiny = (Words)((Ints)magnitude < 0x400), special = (Words)((Ints)magnitude > 0x7bff);
+  Words tiny = (Words)((Ints)magnitude < 0x400);
+  Words special = (Words)((Ints)magnitude > 0x7bff);
   Words normal = ((magnitude << 13) + (112 << 23)) | (special & 0x7f800000);
   // Through an integer, because arithmetic on subnormals is slow or flushed to zero.
   Words subnormal = (Words)(to_floats(magnitude) * 0x1p-24f);
@@ -99,13 +102,16 @@ INLINE Floats widen_half(Words half) {
 
 INLINE Words read_field(Panel panel, Field field, uint32_t index) {
   uint32_t bit = index * field.bits;
-  return panel.header[field.first_word + bit / 32] >> bit % 32 & ~0u >> (32 - field.bits);
+  Words word = panel.header[field.first_word + bit / 32];
+  return (word >> bit % 32) & (~0u >> (32 - field.bits));
 }
 
 INLINE Floats read_scale(Panel panel, Field bases, Field steps, int group) {
   const Layout *layout = panel.layout;
   Words raw = read_field(panel, bases, group >> layout->log2_block_groups);
-  Floats base = layout->scale_is_half ? widen_half(raw) : (Floats)(raw << (32 - bases.bits));
+  // A bfloat16 is the top half of a float32.
+  Floats base = layout->scale_is_half ? widen_half(raw)
+                                      : (Floats)(raw << (32 - bases.bits));
   if (!steps.bits) return base;
   Floats step = to_floats(read_field(panel, steps, group));
   return base * (step * (float)layout->step_stride + (float)layout->first_step);
@@ -115,7 +121,8 @@ INLINE Group read_group(Panel panel, int index) {
   const Layout *layout = panel.layout;
   Group group = {.scale = read_scale(panel, layout->scales, layout->steps, index)};
   group.zero += 0x1p23f + layout->zero;
-  if (layout->zeros.bits) group.zero += to_floats(read_field(panel, layout->zeros, index));
+  if (layout->zeros.bits)
+    group.zero += to_floats(read_field(panel, layout->zeros, index));
   if (layout->offsets.bits)
     group.offset = read_scale(panel, layout->offsets, layout->offset_steps, index);
   return group;
@@ -125,7 +132,8 @@ INLINE Floats look_up_levels(const float *levels, Words codes) {
 #if LANES == 16 && !defined(__clang__)
   return __builtin_shuffle(*(const Floats *)levels, codes);
 #elif LANES == 8 && !defined(__clang__)
-  return __builtin_shuffle(*(const Floats *)levels, *(const Floats *)(levels + 8), codes);
+  const Floats *halves = (const Floats *)levels;
+  return __builtin_shuffle(halves[0], halves[1], codes);
 #else
   Floats values;
   for (int lane = 0; lane < LANES; lane++) values[lane] = levels[codes[lane]];
@@ -133,17 +141,19 @@ INLINE Floats look_up_levels(const float *levels, Words codes) {
 #endif
 }
 
-// The four-bit codes of eight columns, from a code book.
-static __attribute__((noinline)) Words pick_codes(const Layout *layout, const Words *header,
-                                                  int column) {
+// The four-bit codes of eight columns, from a code book. One copy compiles sooner.
+__attribute__((noinline))
+static Words pick_codes(const Layout *layout, const Words *header, int column) {
   const Panel panel = {.header = header};
   Words codes = {0};
   for (int i = 0; i < layout->picks_per_word; i++) {
     int place = column / 8 * layout->picks_per_word + i;
     Words index = read_field(panel, layout->picks_low, place);
-    if (layout->picks_high.bits) index |= read_field(panel, layout->picks_high, place) << 8;
+    if (layout->picks_high.bits)
+      index |= read_field(panel, layout->picks_high, place) << 8;
     Words entries;
-    UNROLL for (int lane = 0; lane < LANES; lane++) entries[lane] = layout->book[index[lane]];
+    UNROLL for (int lane = 0; lane < LANES; lane++)
+      entries[lane] = layout->book[index[lane]];
     codes |= entries << 16 * i;
   }
   return codes;
@@ -155,14 +165,16 @@ static __attribute__((noinline)) Words pick_codes(const Layout *layout, const Wo
 INLINE Floats decode_as(int kind, int fused, Panel panel, int start, int stop,
                         const float *x, Floats *restrict columns) {
   const Layout *layout = panel.layout;
-  const int bits = kind > 0 ? kind : 4, stored = kind == BOOK ? layout->code_bits : bits;
+  const int bits = kind > 0 ? kind : 4;
+  const int stored = kind == BOOK ? layout->code_bits : bits;
   const Words *next = panel.codes + start / CHUNK * stored;
   // Slabs visit a tile's panels in turn, so they fetch the same place in the next tile.
   const int panels_ahead = fused ? 1 : TILE_PANELS;
-  const int64_t ahead = fused ? AHEAD / sizeof(Words)
+  const int64_t ahead = fused ? AHEAD / (int)sizeof(Words)
                               : layout->in_features / CHUNK * stored * TILE_PANELS;
   const Words *later_header = panel.header + panels_ahead * layout->header_words;
-  int index = start / layout->group_size, left = (index + 1) * layout->group_size - start;
+  int index = start / layout->group_size;
+  int left = (index + 1) * layout->group_size - start;
   Group group = read_group(panel, index);
   Floats sums[4] = {0};  // several, to hide the latency of each addition
   for (int k = start; k < stop; k += CHUNK, next += stored) {
@@ -186,7 +198,7 @@ INLINE Floats decode_as(int kind, int fused, Panel panel, int start, int stop,
       Words code = words[word] >> shift;
       if (shift + bits > 32) code |= words[word + 1] << (32 - shift);
       code &= (1 << bits) - 1;
-      // Under this exponent the bits read as 2^23 + code, so the difference is exact.
+      // Under this exponent the bits read as 2^23 + code. The zero has 2^23 added too.
       Floats value = kind < 0 ? look_up_levels(layout->levels, code)
                               : (Floats)(code | 0x4b000000) - group.zero;
       Floats weight = value * group.scale + group.offset;
@@ -237,11 +249,14 @@ static void multiply_tile(Panel first, Batch batch, int row, const float *x, flo
   const int num_rows = MIN(TILE_ROWS, out_features - row);
   _Alignas(64) Floats slab[TILE_PANELS][SLAB], totals[BATCH][TILE_PANELS];
   const float *inputs[BATCH];
-  for (int t = 0; t < batch.num_tokens; t++) inputs[t] = x + batch.tokens[t] * in_features;
+  for (int t = 0; t < batch.num_tokens; t++)
+    inputs[t] = x + batch.tokens[t] * in_features;
 
   if (batch.num_tokens == 1) {
-    for (int p = 0; p * LANES < num_rows; p++)
-      totals[0][p] = multiply_panel(panel_at(first, batch.expert, row + p * LANES), inputs[0]);
+    for (int p = 0; p * LANES < num_rows; p++) {
+      Panel panel = panel_at(first, batch.expert, row + p * LANES);
+      totals[0][p] = multiply_panel(panel, inputs[0]);
+    }
   } else {
     memset(totals, 0, batch.num_tokens * sizeof totals[0]);
     if (num_rows < TILE_ROWS) memset(slab, 0, sizeof slab);
@@ -262,20 +277,22 @@ static void multiply_tile(Panel first, Batch batch, int row, const float *x, flo
     }
   }
   for (int t = 0; t < batch.num_tokens; t++)
-    memcpy(out + batch.tokens[t] * out_features + row, totals[t], num_rows * sizeof(float));
+    memcpy(out + batch.tokens[t] * out_features + row, totals[t],
+           num_rows * sizeof(float));
 }
 
 enum { OK, BAD_INDEX, NO_MEMORY };
 
 // out[t] = weight[expert_ids[t]] @ x[t], where no ids means expert 0 and -1 gives zeros.
-int multiply(const Layout *layout, const Words *codes, const Words *headers, const float *x,
-             float *out, int64_t num_tokens, const int64_t *expert_ids, int64_t num_experts,
-             int num_threads) {
+int multiply(const Layout *layout, const Words *codes, const Words *headers,
+             const float *x, float *out, int64_t num_tokens, const int64_t *expert_ids,
+             int64_t num_experts, int num_threads) {
   for (int64_t t = 0; expert_ids && t < num_tokens; t++) {
     if (expert_ids[t] < -1 || expert_ids[t] >= num_experts) return BAD_INDEX;
     if (expert_ids[t] == -1)
       memset(out + t * layout->out_features, 0, layout->out_features * sizeof(float));
   }
+  // Room for a batch for each token, and then for the tokens sorted by expert.
   Batch *batches = malloc((num_tokens + 1) * (sizeof(Batch) + sizeof(int64_t)));
   if (!batches) return NO_MEMORY;
   int64_t *next = (int64_t *)(batches + num_tokens), num_batches = 0;

@@ -29,7 +29,7 @@ _FIELDS = (
 )
 _LEVELS, _BOOK = -1, -2
 
-_SLICE_WEIGHTS = 1 << 21
+_SLICE_WEIGHTS = 1 << 19
 
 
 @dataclass(frozen=True)

@@ -142,6 +142,8 @@ def _field(weight: PackedWeight, values: torch.Tensor, bits: int) -> Field:
         for count in (1, 2, 4):
             half = 8 * count
             low = sum(((1 << half) - 1) << start for start in range(0, 64, 2 * half))
-            eights = eights & low | (eights >> half & low) << count * bits
+            high = eights >> half & low
+            eights &= low
+            eights.add_(high, alpha=1 << count * bits)
         data = eights.view(torch.uint8).view(-1, 8)[:, :bits]
     return Field(data.view(torch.uint8).reshape(weight.out_features, -1), bits)

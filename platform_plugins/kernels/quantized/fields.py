@@ -10,7 +10,7 @@ def bit_fields(data: torch.Tensor, width: int, run: int = 1) -> torch.Tensor:
 
     Each `run` of bytes gives all its lowest fields before any of the next ones.
     """
-    runs = data.unflatten(-1, (-1, run))
+    runs = data.contiguous().unflatten(-1, (-1, run))
     mask = (1 << width) - 1
     fields = [(runs >> shift) & mask for shift in range(0, 8, width)]
     return torch.stack(fields, dim=-2).flatten(-3)
