@@ -53,6 +53,7 @@ def test_smollm2_chats_from_its_file_alone(files, env):
         choice = server.complete(reply.prompt_token_ids, logprobs=0)
         assert_greedy(files.dequantized("smollm2", path), choice, "bfloat16")
         check_memory(server, path)
+        assert "Attempted to load" not in server.log
 
 
 @full

@@ -21,7 +21,8 @@ def restore(path, cache):
     """The file's config, and each tensor as a layer would multiply by it."""
     file = GgufFile(path)
     config = AutoConfig.from_pretrained(config_folder(file, cache))
-    stream = dict(stream_weights(file, plan_weights(file, config), keep_packed=True))
+    plan = plan_weights(file, config)
+    stream = dict(stream_weights(file, plan, keep_packed=True, dtype=torch.float32))
     tensors = {name: t for name, t in stream.items() if ".qweight" not in name}
     for module in [n.removesuffix(".qweight") for n in stream if n.endswith("qweight")]:
         weight_format = GgufFormat()

@@ -12,6 +12,7 @@ import pytest
 import torch
 from gguf import Keys
 
+from platform_plugins.quantization.gguf.file import GgufFile
 from tests.support import gguf_writer
 from tests.support.models import SMOLLM2, byte_tokenizer, tiny_model
 
@@ -133,13 +134,14 @@ class GgufFiles:
 
 def dequantized_model(name, path):
     model = copy.deepcopy(source_model(name))
-    stored = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
+    # Only to find the bytes: gguf's reader takes many seconds over a real vocabulary.
+    file = GgufFile(path)
     for key, parameter in model.named_parameters():
         places = torch.arange(parameter.numel()).view(parameter.shape)
         for target, place in gguf_writer.arrange(model.config, key, places).items():
-            tensor = stored[target]
-            if tensor.tensor_type != gguf.GGMLQuantizationType.F32:
-                values = gguf.dequantize(tensor.data, tensor.tensor_type)
+            kind = file.tensors[target].type
+            if kind != gguf.GGMLQuantizationType.F32:
+                values = gguf.dequantize(file.read(target).numpy(), kind)
                 parameter.data.view(-1)[place] = torch.tensor(values)
     return model
 

@@ -5,6 +5,7 @@ itself, which must compute the model's logits from the result.
 """
 
 import json
+from functools import cache
 
 import gguf
 import torch
@@ -44,6 +45,7 @@ _FROM_CONFIG = {
     Keys.SSM.GROUP_COUNT: "linear_num_key_heads",
     Keys.SSM.TIME_STEP_RANK: "linear_num_value_heads",
 }
+_name_map = cache(gguf.get_tensor_name_map)
 
 
 def write_gguf(path, fields, tensors):
@@ -146,9 +148,7 @@ def rope_factors(config):
 
 def arrange(config, name, values):
     """One parameter as the file's tensors, by name. It only moves the values."""
-    names = gguf.get_tensor_name_map(
-        ARCHITECTURES[config.model_type], config.num_hidden_layers
-    )
+    names = _name_map(ARCHITECTURES[config.model_type], config.num_hidden_layers)
     if ".experts." in name:
         block = f"blk.{name.split('.')[2]}"
         if name.endswith("down_proj"):

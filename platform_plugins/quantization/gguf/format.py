@@ -16,6 +16,7 @@ class GgufFormat(WeightFormat):
     with the number of its GGUF type."""
 
     tensor_names = ("qweight", "qweight_type")
+    tensor_dtypes = {"qweight": torch.uint8, "qweight_type": torch.int64}
 
     def decode(
         self, tensors: Mapping[str, torch.Tensor], out_features: int, in_features: int

@@ -25,6 +25,8 @@ class Target:
     """Moves whole rows, so it works on packed bytes too."""
     convert: Change | None = None
     """Applies to values."""
+    stays_wide: bool = False
+    """Whether the model holds it in float32, whatever its own dtype."""
 
 
 Entries = Iterator[tuple[str, Target]]
@@ -131,7 +133,11 @@ def _linear_attention(config: Any) -> Entries:
             convert=partial(torch.unsqueeze, dim=1),
         ),
         "ssm_a": Target(
-            "linear_attn.A_log", (heads,), reorder=group, convert=lambda a: (-a).log()
+            "linear_attn.A_log",
+            (heads,),
+            reorder=group,
+            convert=lambda a: (-a).log(),
+            stays_wide=True,
         ),
         "ssm_dt.bias": Target("linear_attn.dt_bias", (heads,), reorder=group),
         "ssm_norm.weight": Target(

@@ -35,7 +35,8 @@ class GgufLoader(BaseModelLoader):
         with naming(file.path):
             # Again, because --hf-overrides may have changed the config.
             plan = plan_weights(file, model_config.hf_text_config)
-        return stream_weights(file, plan, model_config.quantization == METHOD)
+        keep_packed = model_config.quantization == METHOD
+        return stream_weights(file, plan, keep_packed, model_config.dtype)
 
     def load_weights(self, model: Any, model_config: ModelConfig) -> None:
         loaded = model.load_weights(self.get_all_weights(model_config, model))

@@ -51,7 +51,7 @@ def plan_weights(file: GgufFile, config: Any) -> Plan:
 
 
 def stream_weights(
-    file: GgufFile, plan: Plan, keep_packed: bool
+    file: GgufFile, plan: Plan, keep_packed: bool, dtype: torch.dtype
 ) -> Iterator[tuple[str, torch.Tensor]]:
     """A packed matrix comes as `GgufFormat`'s tensors, in place of `weight`."""
     for source, targets in plan.items():
@@ -71,8 +71,11 @@ def stream_weights(
                     yield f"{module}.qweight_type", torch.tensor(int(info.type))
                     continue
                 values = _values(info, rows) if rows.dtype == torch.uint8 else rows
-                # In 16 bits, a norm's 1 + weight would lose most of a small weight.
-                yield name, target.convert(values.float()) if target.convert else values
+                if target.convert:
+                    # In 16 bits, a norm's 1 + weight would lose most of a small weight.
+                    values = target.convert(values.float())
+                # vLLM would narrow it too, but with a warning for every tensor.
+                yield name, values if target.stays_wide else values.to(dtype)
 
 
 def _values(info: TensorInfo, data: torch.Tensor) -> torch.Tensor:
