@@ -34,7 +34,7 @@ class Layout:
     has_zeros: bool = False
     has_offsets: bool = False
     multiplier_bits: int = 0
-    """Unsigned where there are offsets, and otherwise signed."""
+    """Where there are no offsets they can be negative, and are stored plus 128."""
     scale_bits: int = 16
     scales_are_bfloat16: bool = False
     has_codebook: bool = False
@@ -53,13 +53,16 @@ class Layout:
     @property
     def detail_bits(self) -> int:
         if self.has_zeros and self.scale_bits == 32:
-            return 8
+            return 8 if self.group_size <= 32 else 32
         return self.multiplier_bits * (1 + self.has_offsets)
 
     @property
     def min_columns(self) -> int:
         """The narrowest tile that takes whole words."""
-        return 128 // (self.high_bits or self.low_bits or 8)
+        spans = [64, 128 // (self.high_bits or self.low_bits or 8)]
+        if 0 < self.detail_bits < 32:
+            spans.append(self.group_size * 32 // self.detail_bits)
+        return max(spans)
 
 
 PLAIN = Layout(0)

@@ -116,7 +116,7 @@ def _q3_k(blocks: torch.Tensor) -> Parts:
     high, low, bottom, top, scale = blocks.split((32, 64, 8, 4, 2), -1)
     multipliers = _unpack(bottom, 4, 8) | _unpack(top, 2, 4) << 4
     integers = _unpack(low, 2, 32) | _unpack(high, 1, 32) << 2
-    return Parts(integers, _little_endian(scale), multipliers.int() - 32)
+    return Parts(integers, _little_endian(scale), multipliers + (128 - 32))
 
 
 def _q4_k_or_q5_k(blocks: torch.Tensor) -> Parts:
@@ -133,14 +133,14 @@ def _q4_k_or_q5_k(blocks: torch.Tensor) -> Parts:
 def _q6_k(blocks: torch.Tensor) -> Parts:
     low, high, multipliers, scale = blocks.split((128, 64, 16, 2), -1)
     integers = _unpack(low, 4, 64) | _unpack(high, 2, 32) << 4
-    return Parts(integers, _little_endian(scale), multipliers)
+    return Parts(integers, _little_endian(scale), multipliers ^ 128)
 
 
 def _iq4_xs(blocks: torch.Tensor) -> Parts:
     scale, top, bottom, integers = blocks.split((2, 2, 4, 128), -1)
     multipliers = _unpack(bottom, 4, 1) | _unpack(top, 2, 1) << 4
     return Parts(
-        _unpack(integers, 4, 16), _little_endian(scale), multipliers.int() - 32
+        _unpack(integers, 4, 16), _little_endian(scale), multipliers + (128 - 32)
     )
 
 

@@ -14,6 +14,7 @@ import triton.language as tl
 
 from platform_plugins.kernels.quantized.triton_gemm.layout import Layout
 
+_BOTH_HALVES = tl.constexpr(0x10001)
 # IQ4_NL's levels plus 128, four to a word, the first in the lowest byte.
 _LEVELS_0 = tl.constexpr(0x3F2D1801)
 _LEVELS_4 = tl.constexpr(0x766A5D4F)
@@ -55,36 +56,46 @@ def _dequantize(plane, row, column, N, K, TILE: tl.constexpr):
     EXACT: tl.constexpr = tl.bfloat16 if TILE.math == tl.bfloat16 else tl.float16
     BASE: tl.constexpr = 0x4300 if TILE.math == tl.bfloat16 else 0x6400
 
-    pairs, plane = _integers(plane, row, column, N, K, LAYOUT.low_bits, TILE)
+    pairs, plane = _integers(plane, row, column, N, K, LAYOUT.low_bits, 0, TILE)
     if LAYOUT.has_codebook:
         pairs = _level(pairs) | (_level(pairs >> 16) << 16)
     MASK: tl.constexpr = 255 if LAYOUT.has_codebook else (1 << LAYOUT.low_bits) - 1
-    pairs = _insert(pairs, MASK, tl.full(pairs.shape, BASE * 0x10001, tl.int32), TILE)
+    base = tl.full(pairs.shape, BASE * _BOTH_HALVES, tl.int32)
+    pairs = _insert(pairs, MASK * _BOTH_HALVES, base, TILE)
     if LAYOUT.high_bits:
-        high, plane = _integers(plane, row, column, N, K, LAYOUT.high_bits, TILE)
+        high, plane = _integers(
+            plane, row, column, N, K, LAYOUT.high_bits, LAYOUT.low_bits, TILE
+        )
         HIGH_MASK: tl.constexpr = ((1 << LAYOUT.high_bits) - 1) << LAYOUT.low_bits
-        pairs = _insert(high << LAYOUT.low_bits, HIGH_MASK, pairs, TILE)
+        pairs = _insert(high, HIGH_MASK * _BOTH_HALVES, pairs, TILE)
 
     fields, plane = _fields(
         plane, row, column, N, K, LAYOUT.scale_field_bits, LAYOUT.scale_group, TILE
     )
-    if LAYOUT.detail_bits:
-        details, plane = _fields(
-            plane, row, column, N, K, LAYOUT.detail_bits, LAYOUT.group_size, TILE
-        )
-    else:
-        details = fields >> 16
-    scales, offsets = _scales_and_offsets(fields, details, LAYOUT)
+    scales, offsets = _scales_and_offsets(fields, TILE)
+    if LAYOUT.multiplier_bits:
+        multipliers = _multipliers(plane, row, column, N, K, TILE).to(scales.dtype)
+        if LAYOUT.has_offsets:
+            GROUPS: tl.constexpr = TILE.columns // LAYOUT.group_size
+            multipliers, of_offsets = multipliers.reshape(TILE.rows, GROUPS, 2).split()
+            offsets = _repeat(offsets, GROUPS) * of_offsets
+        scales = _repeat(scales, multipliers.shape[1]) * multipliers
 
     weights = _halves(pairs, EXACT, TILE).reshape(TILE.rows, TILE.columns)
     if LAYOUT.has_zeros:
-        weights -= _repeat(_low_half((details & 255) | BASE, EXACT), TILE.columns)
+        if LAYOUT.detail_bits:
+            zeros, _ = _fields(
+                plane, row, column, N, K, LAYOUT.detail_bits, LAYOUT.group_size, TILE
+            )
+        else:
+            zeros = fields >> 16
+        weights -= _repeat(_low_half((zeros & 255) | BASE, EXACT), TILE.columns)
     else:
         # Around the middle level an offset is small, and so is its rounding error.
         CENTRED: tl.constexpr = LAYOUT.has_offsets and TILE.math != tl.float32
         MIDDLE: tl.constexpr = 1 << (LAYOUT.low_bits + LAYOUT.high_bits - 1)
         ZERO: tl.constexpr = MIDDLE if CENTRED else LAYOUT.zero
-        weights -= _low_half(tl.full(weights.shape, BASE + ZERO, tl.int32), EXACT)
+        weights -= (128 if TILE.math == tl.bfloat16 else 1024) + ZERO
         if CENTRED:
             offsets += MIDDLE * scales
     weights = weights.to(TILE.math) * _repeat(scales.to(TILE.math), TILE.columns)
@@ -94,15 +105,21 @@ def _dequantize(plane, row, column, N, K, TILE: tl.constexpr):
 
 
 @triton.jit
-def _integers(plane, row, column, N, K, BITS: tl.constexpr, TILE: tl.constexpr):
-    """[rows, columns / 8, 4], a column low in each half; and where the plane ends."""
+def _integers(
+    plane, row, column, N, K, BITS: tl.constexpr, AT: tl.constexpr, TILE: tl.constexpr
+):
+    """[rows, columns / 8, 4], a column at bit AT of each half; and the plane's end."""
     SPAN: tl.constexpr = 128 // BITS
     SPANS: tl.constexpr = TILE.columns // SPAN
     spans = column // SPAN + tl.arange(0, SPANS)[:, None]
     places = row * 4 + tl.arange(0, TILE.rows * 4)[None, :]
     inside = (spans * SPAN < K) & (places < N * 4)
     words = _load(plane + spans * N * 4 + places, inside, TILE)
-    pairs = _shifted(words, 16 // BITS, BITS).reshape(SPANS, TILE.rows, 4, 16 // BITS)
+    if AT:
+        words = _rotate_right(words, 32 - AT)
+    pairs = _shifted(words, 16 // BITS, BITS, AT > 0).reshape(
+        SPANS, TILE.rows, 4, 16 // BITS
+    )
     pairs = pairs.permute(1, 0, 3, 2).reshape(TILE.rows, TILE.columns // 8, 4)
     return pairs, plane + tl.cdiv(K, SPAN) * N * 4
 
@@ -120,40 +137,44 @@ def _fields(
 ):
     """[rows, groups] with a field in the lowest bits, and where the plane ends."""
     PER_WORD: tl.constexpr = 32 // BITS
-    GROUPS: tl.constexpr = (TILE.columns + GROUP - 1) // GROUP
-    WORDS: tl.constexpr = (GROUPS + PER_WORD - 1) // PER_WORD
-    first = column // GROUP
-    length = (K - 1) // GROUP // PER_WORD + 1
-    steps = first // PER_WORD + tl.arange(0, WORDS)[:, None]
+    SPAN: tl.constexpr = GROUP * PER_WORD
+    SPANS: tl.constexpr = (TILE.columns + SPAN - 1) // SPAN
+    length = (K - 1) // SPAN + 1
+    spans = column // SPAN + tl.arange(0, SPANS)[:, None]
     rows = row + tl.arange(0, TILE.rows)[None, :]
-    words = _load(plane + steps * N + rows, (steps < length) & (rows < N), TILE)
-    if GROUPS < PER_WORD:
-        words >>= first % PER_WORD * BITS
-    fields = _shifted(words, GROUPS // WORDS, BITS).permute(1, 0, 2)
-    return fields.reshape(TILE.rows, GROUPS), plane + length * N
+    words = _load(plane + spans * N + rows, (spans < length) & (rows < N), TILE)
+    fields = _shifted(words, PER_WORD, BITS, False).permute(1, 0, 2)
+    return fields.reshape(TILE.rows, SPANS * PER_WORD), plane + length * N
 
 
 @triton.jit
-def _scales_and_offsets(fields, details, LAYOUT: tl.constexpr):
-    """Both in float32, which holds a K type's products exactly."""
+def _scales_and_offsets(fields, TILE: tl.constexpr):
+    LAYOUT: tl.constexpr = TILE.layout
     if LAYOUT.scale_bits == 32:
         scales = fields.to(tl.float32, bitcast=True)
     elif LAYOUT.scales_are_bfloat16:
         scales = _low_half(fields, tl.bfloat16).to(tl.float32)
     else:
-        scales = _low_half(fields, tl.float16).to(tl.float32)
-    offsets = _low_half(fields >> 16, tl.float16).to(tl.float32)
-    BITS: tl.constexpr = LAYOUT.multiplier_bits
-    if BITS:
-        MASK: tl.constexpr = (1 << BITS) - 1
-        scales = _repeat(scales, details.shape[1])
-        if LAYOUT.has_offsets:
-            scales *= _small_float(details & MASK)
-            offsets = _repeat(offsets, details.shape[1])
-            offsets *= _small_float((details >> BITS) & MASK)
-        else:
-            scales *= _small_float((details & MASK) ^ 128) - 128.0
+        scales = _low_half(fields, tl.float16)
+    offsets = _low_half(fields >> 16, tl.float16)
+    if TILE.math != tl.float16:
+        # It holds a K type's products exactly, so they are rounded once at most.
+        scales, offsets = scales.to(tl.float32), offsets.to(tl.float32)
     return scales, offsets
+
+
+@triton.jit
+def _multipliers(plane, row, column, N, K, TILE: tl.constexpr):
+    """float16 [rows, multipliers], unpacked two at a time like the integers."""
+    LAYOUT: tl.constexpr = TILE.layout
+    BITS: tl.constexpr = LAYOUT.multiplier_bits
+    SPAN: tl.constexpr = LAYOUT.group_size * 32 // LAYOUT.detail_bits
+    words, _ = _fields(plane, row, column, N, K, 32, SPAN, TILE)
+    pairs = _shifted(words, 16 // BITS, BITS, False)
+    base = tl.full(pairs.shape, 0x6400 * _BOTH_HALVES, tl.int32)
+    pairs = _insert(pairs, ((1 << BITS) - 1) * _BOTH_HALVES, base, TILE)
+    values = _halves(pairs, tl.float16, TILE) - (1024 if LAYOUT.has_offsets else 1152)
+    return values.permute(0, 1, 3, 2).reshape(TILE.rows, words.shape[1] * 32 // BITS)
 
 
 @triton.jit
@@ -162,13 +183,23 @@ def _load(pointers, inside, TILE: tl.constexpr):
 
 
 @triton.jit
-def _shifted(words, COUNT: tl.constexpr, BITS: tl.constexpr):
+def _shifted(words, COUNT: tl.constexpr, BITS: tl.constexpr, WRAP: tl.constexpr):
     """[a, b] to [a, b, COUNT]: each word shifted right by 0, BITS, 2 * BITS..."""
     copies = words
     for level in tl.static_range(1, 5):
         if COUNT >> level:
-            copies = tl.join(copies, copies >> (COUNT >> level) * BITS)
+            if WRAP:
+                moved = _rotate_right(copies, (COUNT >> level) * BITS)
+            else:
+                moved = copies >> (COUNT >> level) * BITS
+            copies = tl.join(copies, moved)
     return copies.reshape(words.shape[0], words.shape[1], COUNT)
+
+
+@triton.jit
+def _rotate_right(words, BITS: tl.constexpr):
+    """One instruction, like a shift, but it keeps the fields that pass bit 0."""
+    return (words.to(tl.uint32) >> BITS).to(tl.int32) | (words << (32 - BITS))
 
 
 @triton.jit
@@ -181,16 +212,16 @@ def _repeat(values, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def _insert(pairs, MASK: tl.constexpr, into, TILE: tl.constexpr):
-    """`pairs & MASK | into`, in both halves. Left to itself, ptxas takes two steps."""
-    mask = tl.full(pairs.shape, MASK * 0x10001, tl.int32)
+def _insert(words, MASK: tl.constexpr, into, TILE: tl.constexpr):
+    """`words & MASK | into`. Left to itself, ptxas takes two steps."""
+    mask = tl.full(words.shape, MASK, tl.int32)
     if TILE.ptx:
         code: tl.constexpr = "lop3.b32 $0, $1, $2, $3, 0xEA;"
         into = tl.inline_asm_elementwise(
-            code, "=r,r,r,r", [pairs, mask, into], tl.int32, True, 1
+            code, "=r,r,r,r", [words, mask, into], tl.int32, True, 1
         )
     else:
-        into |= pairs & mask
+        into |= words & mask
     return into
 
 
@@ -209,12 +240,6 @@ def _halves(pairs, dtype: tl.constexpr, TILE: tl.constexpr):
 @triton.jit
 def _low_half(words, dtype: tl.constexpr):
     return words.to(tl.int16).to(dtype, bitcast=True)
-
-
-@triton.jit
-def _small_float(integers):
-    """For 0 to 2**23. A conversion instruction is several times slower than these."""
-    return (integers | 0x4B000000).to(tl.float32, bitcast=True) - 8388608.0
 
 
 @triton.jit
