@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from vllm.config import VllmConfig
+from vllm.config import CompilationMode, VllmConfig
 from vllm.platforms import current_platform
 from vllm.triton_utils.dispatcher import register_kernels
 
@@ -13,31 +13,49 @@ from cpu_plugin.dense import DenseGemm, NarrowGemm, check_dense_gemm
 from platform_plugins.kernel_choice import choose_kernel, log_choice
 from platform_plugins.options import read_options
 
+# torch.compile cannot trace a packed weight, so a compiled model refers to it by index.
+_compiled_gemms: list[DenseGemm] = []
+
+
+@torch.library.custom_op("platform_plugins::cpu_dense_gemm", mutates_args=())
+def _dense_gemm(
+    x: torch.Tensor, bias: torch.Tensor | None, index: int, out_features: int
+) -> torch.Tensor:
+    return _compiled_gemms[index](x, bias)
+
+
+@_dense_gemm.register_fake
+def _dense_gemm_shape(
+    x: torch.Tensor, bias: torch.Tensor | None, index: int, out_features: int
+) -> torch.Tensor:
+    return x.new_empty(*x.shape[:-1], out_features)
+
 
 def register_dense_gemms(vllm_config: VllmConfig) -> None:
-    requested = read_options(vllm_config.additional_config).gemm_kernel
-    in_fp32 = "gemm" in current_platform.reductions(vllm_config)
     # vLLM's own choice calls operators that only its CPU build has.
     stock = "vllm.model_executor.layers.utils.dispatch_cpu_unquantized_gemm"
-    register_kernels({stock: partial(_prepare_layer, requested, in_fp32)})
+    register_kernels({stock: partial(_prepare_layer, vllm_config)})
 
 
-def _prepare_layer(
-    requested: str | None, in_fp32: bool, layer: Any, remove_weight: bool
-) -> None:
+def _prepare_layer(vllm_config: VllmConfig, layer: Any, remove_weight: bool) -> None:
     weight = layer.weight.data
     if weight.is_meta or weight.ndim != 2:
         layer.cpu_linear = F.linear
         return
-    gemm = _choose(weight, requested, in_fp32)(weight)
-    layer.cpu_linear = lambda x, _weight, bias: gemm(x, bias)
+    gemm = _choose(weight, vllm_config)(weight)
+    if vllm_config.compilation_config.mode == CompilationMode.NONE:
+        layer.cpu_linear = lambda x, _weight, bias: gemm(x, bias)
+    else:
+        index, size = len(_compiled_gemms), len(weight)
+        _compiled_gemms.append(gemm)
+        layer.cpu_linear = lambda x, _weight, bias: _dense_gemm(x, bias, index, size)
     if remove_weight:
         layer.weight = torch.nn.Parameter(weight.new_empty(0), requires_grad=False)
 
 
-def _choose(
-    weight: torch.Tensor, requested: str | None, in_fp32: bool
-) -> type[DenseGemm]:
+def _choose(weight: torch.Tensor, vllm_config: VllmConfig) -> type[DenseGemm]:
+    requested = read_options(vllm_config.additional_config).gemm_kernel
+    in_fp32 = "gemm" in current_platform.reductions(vllm_config)
     job = f"{str(weight.dtype).removeprefix('torch.')} matmuls"
     if not in_fp32 and requested is None and weight.element_size() == 2:
         log_choice(job, "slow 16-bit partial sums", "--fp32-reduce leaves out gemm")

@@ -70,6 +70,8 @@ class CpuWorker(Worker):
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         # Real prefill, decode and sampling steps: what cannot run fails before /health.
+        if self.model_runner.supports_mm_inputs:
+            self.model_runner.profile_run()  # the only warm-up that runs the encoder
         warmup_kernels(self.model_runner, self.execute_model, self.sample_tokens)
         set_random_seed(self.model_config.seed)
         return CompilationTimes(

@@ -39,12 +39,16 @@ class PluginPlatform(Platform):
     @classmethod
     def activate(cls) -> None:
         """Registers our parts with vLLM. Runs once in each process."""
+        from platform_plugins.engine.byte_order_mark import accept_byte_order_marks
+        from platform_plugins.engine.gguf import register_gguf
         from platform_plugins.engine.patches import install_guards
         from platform_plugins.engine.quantization import read_settings_with_configs
         from platform_plugins.engine.registry import register_attention_backends
 
         register_attention_backends(cls.hardware())
         read_settings_with_configs()
+        accept_byte_order_marks()
+        register_gguf()
         install_guards()
 
     @classmethod
@@ -83,6 +87,7 @@ class PluginPlatform(Platform):
     def prepare_worker(cls, vllm_config: "VllmConfig") -> None:
         """Runs in each worker once its device is up, before the model is built."""
         from platform_plugins.engine import quantization
+        from platform_plugins.engine.gguf import prepare_gguf_worker
         from platform_plugins.engine.reductions import widen_all_reduce
 
         reductions = cls.reductions(vllm_config)
@@ -91,6 +96,7 @@ class PluginPlatform(Platform):
             widen_all_reduce()
         if "logits" in reductions:
             quantization.widen_packed_heads()
+        prepare_gguf_worker(vllm_config)
         speculation = vllm_config.speculative_config
         if vllm_config.quant_config or speculation:  # a draft may be quantized
             quantization.register_formats()

@@ -9,6 +9,7 @@ from vllm.transformers_utils import config as hf_configs
 from vllm.transformers_utils.repo_utils import file_or_path_exists, get_hf_file_bytes
 
 from platform_plugins.hardware import Chip
+from platform_plugins.quantization.files import refuse_damaged_files
 from platform_plugins.quantization.settings import (
     SETTINGS_FILES,
     normalize,
@@ -46,6 +47,7 @@ class SettingsParser(hf_configs.HFConfigParser):
         elif settings := _settings_beside(model, revision):
             fields["quantization_config"] = settings
         if settings or (fields.get("text_config") or {}).get("quantization_config"):
+            refuse_damaged_files(Path(model))
             register_formats()  # only now, since importing them takes seconds
         return fields, config
 

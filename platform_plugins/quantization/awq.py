@@ -10,6 +10,9 @@ from vllm.model_executor.layers.quantization.auto_awq import (
     AutoAWQConfig,
     AutoAWQMarlinLinearMethod,
 )
+from vllm.model_executor.layers.quantization.utils.marlin_utils import (
+    check_marlin_supported,
+)
 from vllm.model_executor.layers.quantization.utils.quant_utils import is_layer_skipped
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
@@ -56,6 +59,11 @@ class AwqConfig(AutoAWQConfig):
         if why := why_not_stock(layer, weight_format):
             return packed_method(layer, [weight_format], why)
         if isinstance(layer, LinearBase) and closing_holes():
+            if not check_marlin_supported(
+                self.quant_type, self.group_size, self.zero_point
+            ):
+                why = "vLLM's kernel for these settings sums in 16 bits"
+                return packed_method(layer, [weight_format], why)
             # Despite its name, it runs whichever kernel vLLM ranks first. vLLM's own
             # fallback, and its only path on ROCm, keeps partial sums in 16 bits.
             return AutoAWQMarlinLinearMethod(self)

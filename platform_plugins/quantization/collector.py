@@ -19,9 +19,14 @@ def add_placeholders(
     prefix: str = "",
 ) -> None:
     """Empty parameters, through which vLLM calls `load(tensor name, param, ...)`."""
-    names = {name for f in formats for name in (*f.tensor_names, *f.extra_names)}
-    for name in sorted(names):
-        placeholder = torch.nn.Parameter(torch.empty(0), requires_grad=False)
+    dtypes = {
+        name: f.tensor_dtypes.get(name)
+        for f in formats
+        for name in (*f.tensor_names, *f.extra_names)
+    }
+    for name in sorted(dtypes):
+        empty = torch.empty(0, dtype=dtypes[name])
+        placeholder = torch.nn.Parameter(empty, requires_grad=False)
         placeholder.weight_loader = partial(load, name)  # type: ignore[attr-defined]
         layer.register_parameter(prefix + name, placeholder)
 
@@ -84,6 +89,6 @@ def split_input(weight: PackedWeight, rank: int, world_size: int) -> PackedWeigh
         sizes = [str(n) for n in range(1, 17) if groups % n == 0]
         raise CheckpointError(
             f"--tensor-parallel-size {world_size} gives each rank {size} of its "
-            f"{weight.in_features} inputs, which splits a group of {weight.group_size}. "
-            f"Sizes that work for it: {', '.join(sizes)}"
+            f"{weight.in_features} inputs, which splits a group of "
+            f"{weight.group_size}. Sizes that work for it: {', '.join(sizes)}"
         ) from error

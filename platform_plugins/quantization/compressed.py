@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
-from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import (
-    CompressedTensorsConfig,
+from vllm.model_executor.layers.quantization.compressed_tensors import (
+    compressed_tensors,
 )
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.platforms import current_platform
@@ -52,7 +52,7 @@ class CompressedFormat(IntegerFormat):
         return self.packed(self.unpack(words)[:, :in_features], scales, zeros, order)
 
 
-class CompressedConfig(CompressedTensorsConfig):
+class CompressedConfig(compressed_tensors.CompressedTensorsConfig):
     act_order: bool
 
     @classmethod

@@ -21,6 +21,7 @@ from platform_plugins.kernels.quantized.weight import PackedWeight
 from platform_plugins.quantization.experts import projection_names
 from platform_plugins.quantization.format import FloatFormat, WeightFormat
 from platform_plugins.quantization.integers import IntegerFormat
+from platform_plugins.quantization.settings import normalize
 from platform_plugins.quantization.stock import (
     packed_method,
     unquantized_method,
@@ -74,12 +75,10 @@ class GptqConfig(AutoGPTQConfig):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "GptqConfig":
-        dynamic = config.get("dynamic") or {}
-        formats = [
-            _format(config | rule)
-            for rule in [{}, *dynamic.values()]
-            if rule is not None
-        ]
+        # Settings in a nested config, or from --hf-overrides, have not been read yet.
+        config = normalize({"quant_method": "gptq", **config}, "the config") or config
+        rules: dict[str, dict[str, Any]] = config.get("dynamic") or {}
+        formats = [_format(config), *(_format(config | r) for r in rules.values())]
         beyond_vllm = any(f.act_order or not f.symmetric for f in formats)
         tame = {"sym": True, "desc_act": False, "dynamic": {}} if beyond_vllm else {}
         self = super().from_config(config | tame)

@@ -4,6 +4,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+import regex
+
 from platform_plugins.quantization.errors import CheckpointError
 
 SETTINGS_FILES = ("quantize_config.json", "quant_config.json")
@@ -52,13 +54,14 @@ def normalize(settings: Mapping[str, Any], source: str) -> dict[str, Any] | None
     layout = "version" if method == "awq" else "checkpoint_format"
     if "format" in given and (layout not in given or given["format"] == "gptq_v2"):
         given[layout] = given["format"]
-    clean = _DEFAULTS[method] | given | {"quant_method": method}
+    clean: dict[str, Any] = _DEFAULTS[method] | given | {"quant_method": method}
     _check(clean, source)
     if rules := clean.get("dynamic"):
         clean["dynamic"] = {
             p: _respell(rule or {}, source) for p, rule in rules.items()
         }
         for pattern, rule in clean["dynamic"].items():
+            _check_pattern(pattern, source)
             _check(clean | rule, f"the dynamic rule {pattern!r} of {source}")
     return clean
 
@@ -91,6 +94,16 @@ def _respell(settings: Mapping[str, Any], source: str) -> dict[str, Any]:
     return clean
 
 
+def _check_pattern(pattern: str, source: str) -> None:
+    try:
+        regex.compile(pattern.removeprefix("+:").removeprefix("-:"))
+    except regex.error as error:
+        raise CheckpointError(
+            f"The dynamic rule {pattern!r} of {source} is not a regular expression: "
+            f"{error}."
+        ) from error
+
+
 def _check(settings: Mapping[str, Any], source: str) -> None:
     method = settings["quant_method"]
     for name, allowed in _ALLOWED[method].items():
@@ -102,6 +115,6 @@ def _check(settings: Mapping[str, Any], source: str) -> None:
     group_size = settings.get("group_size")
     if group_size != -1 and not (group_size and group_size > 0 and group_size % 8 == 0):
         raise CheckpointError(
-            f"group_size is {group_size} in {source}. A multiple of 8, such as 128, or -1 "
-            "for one group in each channel, would work."
+            f"group_size is {group_size} in {source}. A multiple of 8, such as 128, "
+            "or -1 for one group in each channel, would work."
         )

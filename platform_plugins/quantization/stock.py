@@ -55,13 +55,15 @@ def why_not_stock(layer: Any, weight_format: IntegerFormat) -> str | None:
         kernel_fits = "MarlinLinearKernel" not in narrow and current_platform.is_cuda()
         return None if kernel_fits else "vLLM's kernel for a head may sum in 16 bits"
     try:
-        kernel = choose_mp_linear_kernel(_describe(layer, weight_format)).__name__
+        kernel = choose_mp_linear_kernel(describe_layer(layer, weight_format)).__name__
     except ValueError:
         return "none of vLLM's kernels takes this shape"
     if kernel in narrow:
         return f"{kernel} sums in 16 bits here"
     log_choice(
-        f"int{weight_format.bits} weights", kernel, "vLLM's, and it sums in fp32"
+        f"int{weight_format.bits} weights",
+        kernel,
+        "vLLM's best with no known 16-bit sums",
     )
     return None
 
@@ -83,7 +85,7 @@ def unquantized_method(layer: Any) -> Any:
     return UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None
 
 
-def _describe(layer: Any, weight_format: IntegerFormat) -> MPLinearLayerConfig:
+def describe_layer(layer: Any, weight_format: IntegerFormat) -> MPLinearLayerConfig:
     types = {
         (4, True): scalar_types.uint4b8,
         (4, False): scalar_types.uint4,

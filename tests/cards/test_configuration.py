@@ -7,6 +7,7 @@ import pytest
 
 from tests.support.cards import ENVIRONMENT
 from tests.support.commands import run
+from tests.support.quantize import Scheme, write_quantized
 
 PLATFORMS = {
     "t4": "CudaPluginPlatform",
@@ -20,11 +21,17 @@ STOCK_ATTENTION = {
     "rx7900": "TRITON_ATTN",
     "rx9060": "ROCM_ATTN",
 }
+SCHEMES = {
+    "awq": Scheme("awq"),
+    "gptq": Scheme("gptq", group_size=64, symmetric=True),
+    "gptq 8": Scheme("gptq", 8, group_size=64, symmetric=True),
+    "act-order": Scheme("gptq", act_order=True),
+}
 KINDS = ("dense", "hybrid", "speculative", "pooling", "parallel")
 
 
 @pytest.fixture(scope="module")
-def resolve(checkpoints):
+def resolve(checkpoints, tmp_path_factory):
     dense = {"model": str(checkpoints.tiny("qwen3")), "dtype": "float16"}
     hybrid = dense | {"model": str(checkpoints.tiny("qwen3_5_text"))}
 
@@ -49,6 +56,12 @@ def resolve(checkpoints):
         "none": hybrid | options(fp32_reduce="none"),
         "their state": hybrid | {"mamba_ssm_cache_dtype": "float16"},
     }
+    for name, scheme in SCHEMES.items():
+        folder = tmp_path_factory.mktemp("quantized")
+        model, _ = write_quantized(checkpoints.tiny("qwen3"), folder, scheme)
+        ours[name] = {"model": str(model)}
+    ours["awq, none"] = ours["awq"] | options(fp32_reduce="none")
+    ours["awq, ours"] = ours["awq"] | options(gemm_kernel="triton")
 
     @cache
     def resolve(card, plugin=True):
@@ -105,3 +118,22 @@ def test_reductions_reach_vllms_own_settings(resolve):
     assert ours["all"]["config"]["model_config.hf_config.head_dtype"] == "'float32'"
     assert ours["none"]["config"][state] == "'auto'"
     assert ours["their state"]["config"][state] == "'float16'"
+
+
+OURS = "PackedLinearMethod"
+MARLIN, HUMMING = "MarlinLinearKernel", "HummingLinearKernel"
+TRITON, HYBRID = "TritonW4A16LinearKernel", "RDNAHybridW4A16LinearKernel"
+
+
+@pytest.mark.parametrize(
+    ("card", "expected"),
+    [
+        ("t4", {"awq": TRITON, "gptq": TRITON, "gptq 8": HUMMING, "awq, none": MARLIN}),
+        ("h100", {"awq": HUMMING, "gptq": "MacheteLinearKernel"}),
+        ("rx7900", {"awq": HYBRID, "gptq": HYBRID, "awq, none": "AutoAWQLinearMethod"}),
+    ],
+)
+def test_quantized_layers_go_to_a_kernel_that_sums_in_fp32(resolve, card, expected):
+    expected = expected | {"act-order": OURS, "awq, ours": OURS}
+    ours = resolve(card)
+    assert {name: ours[name].get("linear", ours[name]) for name in expected} == expected

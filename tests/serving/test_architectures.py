@@ -23,6 +23,7 @@ def check_answers(server, dtype):
     [
         ("qwen2", "float32"),
         ("gemma2", "float32"),
+        pytest.param("mixtral", "float32", marks=full),
         pytest.param("llama", "bfloat16", marks=full),
         pytest.param("qwen3", "float32", marks=full),
         pytest.param("gemma", "float32", marks=full),
@@ -33,6 +34,15 @@ def test_answers_match_transformers(checkpoints, architecture, dtype):
     flags = ("--dtype", dtype, "--max-num-batched-tokens", 48, "--max-num-seqs", 8)
     with Server(checkpoints.tiny(architecture), *flags) as server:
         check_answers(server, dtype)
+
+
+@full
+def test_answers_with_torch_compile(checkpoints, tmp_path):
+    flags = ("--dtype", "float16", "-cc.mode=3")
+    with Server(
+        checkpoints.tiny("qwen3"), *flags, env={"VLLM_CACHE_ROOT": str(tmp_path)}
+    ) as server:
+        check_answers(server, "float16")
 
 
 @full
@@ -71,7 +81,7 @@ def test_options_and_answers_with_two_workers(checkpoints, parallel):
 @pytest.mark.parametrize(
     ("architecture", "flags", "named"),
     [
-        ("mixtral", (), "mixture-of-experts models"),
+        ("qwen3_5_text", (), "state-space and hybrid models"),
         ("llama", ("--quantization", "fp8"), "fp8 quantization"),
         ("llama", ("--kv-cache-dtype", "fp8"), "kv_cache_dtype not supported"),
         ("llama", ("--attention-backend", "FLASH_ATTN"), "Use one of: TORCH_PAGED"),

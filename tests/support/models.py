@@ -49,6 +49,11 @@ _ARCHITECTURES = {
         "linear_key_head_dim": 32,
         "linear_value_head_dim": 32,
     },
+    "qwen3_moe": {
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 64,
+    },
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
 }
 

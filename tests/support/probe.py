@@ -18,6 +18,16 @@ class Probe:
     def probe_activation_dtypes(self):
         return sorted({str(cache.dtype) for cache in self.model_runner.kv_caches})
 
+    def probe_weight_bytes(self):
+        """Every tensor of the model but its caches of positions, counted once."""
+        model = self.model_runner.model
+        storages = {
+            tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes()
+            for name, tensor in [*model.named_parameters(), *model.named_buffers()]
+            if "cos_sin_cache" not in name
+        }
+        return sum(storages.values())
+
     def probe_corrupt_logits(self, request_id, position, value, columns=None, times=1):
         """Overwrites the logits that a request computes at one position."""
         runner = self.model_runner

@@ -1,13 +1,16 @@
 """Options as vLLM's own parser and configuration see them."""
 
 import json
+import re
 
 import pytest
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.platforms import current_platform
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from platform_plugins.options import OptionError, read_options
+from platform_plugins.engine.metrics import METRICS
+from platform_plugins.options import OptionError, Options, read_options
+from tests.support.server import REPOSITORY
 
 OBSERVE = json.dumps({"theirs": 1, "platform_plugins": {"guards": "observe"}})
 
@@ -98,3 +101,9 @@ def test_options_are_in_the_compile_cache_key(parser, checkpoints):
 def test_fp32_reduce(parser, checkpoints, arguments, expected):
     config = engine_config(parser, checkpoints.tiny("llama"), *arguments)
     assert str(current_platform.reductions(config)) == expected
+
+
+def test_the_manual_lists_every_option_and_metric():
+    manual = (REPOSITORY / "docs" / "options.md").read_text()
+    listed = set(re.findall(r"^\| `([a-z0-9_:]+)` \|", manual, re.MULTILINE))
+    assert listed == {*Options.model_fields, *(f"{m.name}_total" for m in METRICS)}

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import torch
 
@@ -116,9 +116,12 @@ class PackedWeight:
         self, change: Callable[[torch.Tensor], torch.Tensor], names: Sequence[str]
     ) -> Self:
         tensors = {name: getattr(self, name) for name in names}
-        return replace(
-            self, **{n: change(t) for n, t in tensors.items() if t is not None}
-        )
+        changed: dict[str, Any] = {
+            name: change(tensor)
+            for name, tensor in tensors.items()
+            if tensor is not None
+        }
+        return replace(self, **changed)
 
 
 def join_rows(weights: Sequence[PackedWeight]) -> list[PackedWeight]:

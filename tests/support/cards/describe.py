@@ -5,6 +5,8 @@ import dataclasses
 import json
 import sys
 
+import torch
+
 from tests.support.cards import CARDS
 from tests.support.cards.driver import install_driver
 
@@ -36,9 +38,45 @@ def describe(arguments):
         model = config.model_config
         with set_current_vllm_config(config):
             backend = get_attn_backend(model.get_head_size(), model.dtype, "auto")
+            linear = config.quant_config and quantized_linear(config)
     except ValueError as error:
         return {"error": str(error)}
-    return {"attention": backend.get_name(), "config": flatten(config)}
+    return {
+        "attention": backend.get_name(),
+        "linear": linear,
+        "config": flatten(config),
+    }
+
+
+def quantized_linear(config):
+    """What would run a large layer: one of vLLM's kernels, or a method's name."""
+    from vllm.model_executor.kernels import linear as kernels
+    from vllm.model_executor.layers.linear import LinearBase
+    from vllm.platforms import current_platform
+
+    from platform_plugins.quantization.awq import AwqFormat
+    from platform_plugins.quantization.stock import describe_layer
+
+    ranking = {key: list(order) for key, order in kernels._POSSIBLE_KERNELS.items()}
+    current_platform.prepare_worker(config)
+    prefix = "model.layers.0.mlp.down_proj"
+    layer = LinearBase(
+        4096,
+        4096,
+        False,
+        False,
+        torch.half,
+        config.quant_config,
+        prefix,
+        disable_tp=True,
+    )
+    name = type(layer.quant_method).__name__
+    if name in ("AutoAWQMarlinLinearMethod", "AutoGPTQLinearMethod"):
+        settings = config.quant_config
+        like = AwqFormat(settings.weight_bits, settings.group_size, "GPTQ" in name)
+        name = kernels.choose_mp_linear_kernel(describe_layer(layer, like)).__name__
+    kernels._POSSIBLE_KERNELS.update(ranking)
+    return name
 
 
 if __name__ == "__main__":
