@@ -9,6 +9,7 @@ from typing import Any
 import vllm.envs
 from vllm.config import VllmConfig, get_current_vllm_config_or_none
 from vllm.engine import arg_utils
+from vllm.logger import configure_logging_if_needed
 
 from platform_plugins.log import get_logger
 from platform_plugins.quantization.gguf import METHOD
@@ -68,6 +69,9 @@ def _redirect(args: arg_utils.EngineArgs, model: str) -> None:
         if (value := getattr(args, option)) not in (None, "auto", "hf", "gguf", METHOD):
             flag = "--" + option.replace("_", "-")
             raise ValueError(f"{flag} {value} cannot read {model}. Leave {flag} out.")
+
+    # Outside `vllm serve`, vLLM would do this only after we have logged.
+    configure_logging_if_needed(args.create_logging_config())
 
     def open_file(name: str, revision: str | None) -> GgufFile:
         return GgufFile(locate(name, revision, args.hf_token, args.download_dir))

@@ -38,6 +38,10 @@ class PackedEmbeddingMethod(QuantizeMethodBase):
                 self._rows = self._collector.keep(whole.rows(ours))
 
         add_placeholders(layer, [self._format], load)
+        if hasattr(layer, "weight"):
+            # Left by Transformers' own embedding class. Gemma's still reads its dtype.
+            empty = torch.empty(0, dtype=params_dtype)
+            layer.weight = torch.nn.Parameter(empty, requires_grad=False)
 
     def tie_weights(self, layer: Any, embed_tokens: Any) -> Any:
         # A head that is quantized while its embedding is not has tensors of its own.

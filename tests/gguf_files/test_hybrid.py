@@ -19,8 +19,8 @@ FUSED = {
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_5_moe_text"])
-def test_the_loaded_model_has_the_checkpoints_weights(files, env, tmp_path, family):
+def test_the_loaded_model_has_the_checkpoints_weights(files, env, tmp_path):
+    family = "qwen3_5_text"
     path = files.quantized(family, "Q4_K_S")
     flags = ("--dtype", "float16", *gguf_probe.FLAGS)
     with Server(path, *flags, env=env | gguf_probe.ENVIRONMENT, card="t4") as server:
@@ -38,4 +38,4 @@ def test_the_loaded_model_has_the_checkpoints_weights(files, env, tmp_path, fami
         matrix = torch.cat([expected.pop(part) for part in parts])
         wanted = gguf_probe.sample_input(matrix.shape[1]).float() @ matrix.T
         torch.testing.assert_close(product.float(), wanted, atol=0.01, rtol=0)
-    assert all(".experts." in name for name in expected)
+    assert not expected

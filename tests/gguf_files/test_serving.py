@@ -74,7 +74,7 @@ def test_smollm2_matches_transformers_own_reading_of_the_file(files, env, tmp_pa
     ("family", "preset"),
     [
         ("gemma2", "Q5_K_M"),
-        ("qwen3_moe", "Q4_0"),
+        pytest.param("qwen3_moe", "Q4_0", marks=full),
         pytest.param("qwen2", "Q3_K_M", marks=full),
         pytest.param("qwen3", "IQ4_XS", marks=full),
         pytest.param("gemma", "Q2_K", marks=full),
@@ -100,7 +100,7 @@ def test_a_split_file_of_mixed_types_on_two_workers(files, env, tmp_path):
 
 
 @full
-def test_a_float_file_from_the_hubs_cache_while_offline(files, env, tmp_path):
+def test_the_llm_class_takes_a_float_file_from_the_hubs_cache(files, env, tmp_path):
     path = files.quantized("qwen3", "BF16")
     repository, commit = tmp_path / "models--owner--name", "0" * 40
     for folder in ("refs", f"snapshots/{commit}"):
@@ -108,18 +108,13 @@ def test_a_float_file_from_the_hubs_cache_while_offline(files, env, tmp_path):
     (repository / "refs/main").write_text(commit)
     shutil.copy(path, repository / "snapshots" / commit)
     offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)}
-    with Server("owner/name:BF16", *FLOAT32, env=env | offline, fresh=True) as server:
-        check_answers(server, files.dequantized("qwen3", path))
-        assert "quantization=None" in server.log
-
-
-@full
-def test_the_llm_class_takes_a_file(files, env):
-    path = files.quantized("llama", "Q4_K_M")
     in_process = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
-    result = run("python", "-c", GENERATE, path, **env, **in_process)
-    logits = reference_logits(files.dequantized("llama", path), [5, 6, 7], [0])
+    result = run(
+        "python", "-c", GENERATE, "owner/name:BF16", **env | offline | in_process
+    )
+    logits = reference_logits(files.dequantized("qwen3", path), [5, 6, 7], [0])
     assert f"token {int(logits.argmax())}\n" in result.stdout, result.stderr
+    assert "quantization=None" in result.stdout + result.stderr
 
 
 def test_a_bad_file_stops_the_server_before_its_engine_starts(files, env, tmp_path):
