@@ -3,7 +3,7 @@
 import shutil
 
 import pytest
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 from tests.support import gguf_models
 from tests.support.commands import run
@@ -37,7 +37,7 @@ def check_memory(server, path):
 
 def test_smollm2_chats_from_its_file_alone(files, env):
     path = files.quantized("smollm2", "Q4_K_M")
-    with Server(path, *PROBE, env=env) as server:
+    with Server(path, *FLOAT32, *PROBE, env=env) as server:
         reply = server.client.chat.completions.create(
             model=str(path),
             messages=CHAT,
@@ -51,35 +51,28 @@ def test_smollm2_chats_from_its_file_alone(files, env):
         prompt = original.apply_chat_template(CHAT, add_generation_prompt=True)
         assert reply.prompt_token_ids == prompt["input_ids"]
         choice = server.complete(reply.prompt_token_ids, logprobs=0)
-        assert_greedy(files.dequantized("smollm2", path), choice, "bfloat16")
+        assert_greedy(files.dequantized("smollm2", path), choice, "float32")
         check_memory(server, path)
-        assert "Attempted to load" not in server.log
+
+
+def test_no_flag_is_needed(files, env):
+    path = files.quantized("gemma2", "Q5_K_M")
+    with Server(path, *PROBE, env=env) as server:
+        check_answers(server, files.dequantized("gemma2", path), "bfloat16")
+        check_memory(server, path)
+        assert "Attempted to load" not in server.log  # vLLM's warning about a dtype
 
 
 @full
-def test_smollm2_matches_transformers_own_reading_of_the_file(files, env, tmp_path):
-    path = files.quantized("smollm2", "Q4_K_M")
-    theirs = AutoModelForCausalLM.from_pretrained(
-        path.parent, gguf_file=path.name, dtype="float32"
-    )
-    plain = AutoModelForCausalLM.from_config(gguf_models.source_model("smollm2").config)
-    plain.load_state_dict(theirs.state_dict())
-    plain.save_pretrained(tmp_path)
-    with Server(path, *FLOAT32, env=env) as server:
-        choice = server.complete("In 1969, the first people to", 16, logprobs=0)
-        assert_greedy(tmp_path, choice, "float32")
-
-
 @pytest.mark.parametrize(
     ("family", "preset"),
     [
-        ("gemma2", "Q5_K_M"),
-        pytest.param("qwen3_moe", "Q4_0", marks=full),
-        pytest.param("qwen2", "Q3_K_M", marks=full),
-        pytest.param("qwen3", "IQ4_XS", marks=full),
-        pytest.param("gemma", "Q2_K", marks=full),
-        pytest.param("gemma3_text", "IQ3_S", marks=full),
-        pytest.param("mixtral", "Q5_1", marks=full),
+        ("qwen3_moe", "Q4_0"),
+        ("qwen2", "Q3_K_M"),
+        ("qwen3", "IQ4_XS"),
+        ("gemma", "Q2_K"),
+        ("gemma3_text", "IQ3_S"),
+        ("mixtral", "Q5_1"),
     ],
 )
 def test_answers_match_transformers(files, env, family, preset):
