@@ -26,6 +26,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 CPU = torch.device("cpu")
 BY_NAME = {case.name: case for case in CASES}
+QUICK_AND_LARGE = ("ragged prefill", "experts, prefill", "cancelling prefill")
 FUSED_GGUF = [
     *("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL", "IQ4_XS"),
     *("Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"),
@@ -45,10 +46,20 @@ def assert_passes(case, dtype=torch.float16):
     assert result.status is Status.PASSED, result.traceback or result.reason
 
 
+def is_slow(case):
+    repeats_another = case.encoding not in ("int4", "int8", "F16", "MXFP4", *FUSED_GGUF)
+    is_large = case.num_tokens > 16 or case.in_features > 4096
+    return repeats_another or (is_large and case.name not in QUICK_AND_LARGE)
+
+
 def table():
     for case in CASES:
-        for dtype in case.dtypes:
-            is_quick = dtype == torch.float16 or case.name in ("a single token", "Q6_K")
+        # The dtype changes the unpacking, which the small cases cover.
+        for dtype in case.dtypes[: 1 if case.num_tokens > 64 else None]:
+            is_quick = (dtype == torch.float16 and not is_slow(case)) or case.name in (
+                "a single token",
+                "Q6_K",
+            )
             marks = () if is_quick else pytest.mark.full
             yield pytest.param(case, dtype, id=f"{case.name}-{dtype}", marks=marks)
 
@@ -100,7 +111,7 @@ def test_repacking_is_exact_and_compact(name, monkeypatch):
 
 @pytest.mark.parametrize(
     "name",
-    ["IQ2_S", "experts, IQ2_S, decode", "experts, IQ2_S, batch", "lookup, IQ2_S"],
+    ["MXFP4", "experts, MXFP4, decode", "experts, MXFP4, batch", "lookup, MXFP4"],
 )
 def test_a_rare_type_goes_a_tile_at_a_time(name, monkeypatch):
     monkeypatch.setattr(unfused, "TILE_WEIGHTS", 1024)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from importlib import util
 
 import torch
 
@@ -25,6 +26,7 @@ from platform_plugins.kernels.conformance.runner import (
     run_check,
 )
 from platform_plugins.kernels.conformance.timing import capture
+from platform_plugins.kernels.quantized.code_book_types import CODE_BOOK_TYPES
 from platform_plugins.kernels.quantized.gemm import QuantizedGemm
 from platform_plugins.kernels.quantized.weight import PackedWeight
 
@@ -99,6 +101,8 @@ def _verify(
     if dtype == torch.bfloat16 and on_card and not _has_bfloat16():
         raise Unsupported("the card has no bfloat16")
     gemm_class, weight = load(), build_weight(case)
+    if weight.encoding in CODE_BOOK_TYPES and util.find_spec("gguf") is None:
+        raise Unsupported("its tables come from the gguf package, which is missing")
     on_device = weight.to(device)
     if objection := gemm_class.objection(on_device, dtype):
         raise Unsupported(objection)

@@ -36,7 +36,7 @@ class Case:
 
 _GGUF = [name for name in ENCODINGS if name not in ("int4", "int8")]
 _COMMON = ("Q4_0", "Q8_0", "Q4_K", "Q6_K")
-_RARE = "IQ2_S"
+_RARE = "MXFP4"
 
 CASES = (
     Case("a single token", num_tokens=1, dtypes=_EVERY_DTYPE),
@@ -44,6 +44,7 @@ CASES = (
     Case("decode of 16", num_tokens=16, bias=True),
     Case("batch of 29", num_tokens=29),
     Case("batch of 50", num_tokens=50),
+    Case("batch of 100", num_tokens=100, dtypes=_HALF),
     Case("prefill", num_tokens=150, bias=True, dtypes=_EVERY_DTYPE),
     Case("ragged decode", "int4", 5, 37, 576, 64, bias=True),
     Case("ragged prefill", "int4", 67, 131, 576, 64),
@@ -69,12 +70,13 @@ CASES = (
     Case("experts, decode", num_tokens=4, num_experts=6, dtypes=_EVERY_DTYPE),
     Case("experts, prefill", "int4", 150, 37, 576, 64, num_experts=3),
     Case("experts, NaN", num_tokens=9, num_experts=6, values="nan"),
+    Case("experts, F16", "F16", 9, num_experts=6, dtypes=_HALF),
     Case("experts, Q4_K", "Q4_K", 9, num_experts=6),
     Case(f"experts, {_RARE}, decode", _RARE, 4, num_experts=6, dtypes=_HALF),
     Case(f"experts, {_RARE}, batch", _RARE, 20, num_experts=6, dtypes=_HALF),
     Case("lookup", "int4", 5, 37, 1152, 64, lookup=True, dtypes=_EVERY_DTYPE),
     Case("lookup of nothing", num_tokens=0, lookup=True, dtypes=_HALF),
-    *(Case(f"lookup, {name}", name, lookup=True) for name in ("Q8_0", "Q6_K", _RARE)),
+    *(Case(f"lookup, {name}", name, lookup=True) for name in ("F16", "Q6_K", _RARE)),
     *(Case(name, name, in_features=768, bias=True) for name in _GGUF),
     *(Case(f"{name} prefill", name, 150, dtypes=_HALF) for name in _COMMON),
     Case("Q5_0 ragged", "Q5_0", 5, 37, 576),
@@ -86,5 +88,7 @@ CARD_CASES = (
     Case("8B decode", "int4", 16, 4096, 4096),
     Case("8B decode, Q4_K", "Q4_K", 1, 14336, 4096, dtypes=_HALF),
     Case("8B prefill", "int4", 1000, 4096, 4096),
+    Case("8B batch, Q4_0", "Q4_0", 64, 14336, 4096, dtypes=_HALF),
+    Case("8B prefill, Q8_0", "Q8_0", 1000, 4096, 4096, dtypes=_HALF),
     Case("64 experts", "int4", 2100, 256, 1024, num_experts=64, dtypes=_HALF),
 )

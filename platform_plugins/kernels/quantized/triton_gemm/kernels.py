@@ -9,7 +9,10 @@ their left operand from registers, and let the right one be as narrow as eight t
 import triton
 import triton.language as tl
 
-from platform_plugins.kernels.quantized.triton_gemm.tiles import load_weights
+from platform_plugins.kernels.quantized.triton_gemm.tiles import (
+    load_scales,
+    load_weights,
+)
 
 _ROUTE_WIDTH = tl.constexpr(1024)
 
@@ -32,6 +35,30 @@ def _expert_tile(starts_ptr, tile, EXPERTS: tl.constexpr, BLOCK_M: tl.constexpr)
     return tl.sum(tl.where(mine, experts, 0)), first, tl.sum(tl.where(mine, ends, 0))
 
 
+@triton.jit
+def _await(sums):
+    """Uses the sums, so that Hopper's asynchronous dot ends within its step.
+
+    Otherwise ptxas unpacks the next weights into registers that the dot still reads.
+    """
+    return tl.inline_asm_elementwise(
+        "mov.b32 $0, $1;", "=f,f", [sums], tl.float32, True, 1
+    )
+
+
+@triton.jit
+def _regroup(weights, x):
+    """Reorders each 32 columns of both alike, for Triton's lowering to mma.sync.
+
+    It gives a thread four neighbouring columns, where the layout has two. In this
+    order each thread again needs only its own words.
+    """
+    RUNS: tl.constexpr = weights.shape[1] // 32
+    left = weights.reshape(weights.shape[0], RUNS, 2, 8, 2).permute(0, 1, 3, 2, 4)
+    right = x.reshape(RUNS, 2, 8, 2, x.shape[-1]).permute(0, 2, 1, 3, 4)
+    return left.reshape(weights.shape), right.reshape(x.shape)
+
+
 @triton.jit(do_not_specialize=["M", "num_tiles"])
 def multiply(
     x_ptr,
@@ -51,17 +78,14 @@ def multiply(
     EXPERTS: tl.constexpr,
     BLOCK_M: tl.constexpr,
     SLICES: tl.constexpr,
-    RUN: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    STAGES: tl.constexpr,
+    MMA_SYNC: tl.constexpr,
 ):
     """x [M, K] times the weight [N, K], into out [splits * M, N].
 
     The grid's second axis splits K between programs, and SLICES between the warps of
     one. With experts, `order` lists the rows by expert and `starts` divides that list.
     """
-    if OVERLAP:
-        tl.extra.cuda.gdc_wait()
-        tl.extra.cuda.gdc_launch_dependents()
     BLOCK_N: tl.constexpr = TILE.rows
     WIDTH: tl.constexpr = TILE.columns
     BLOCK_K: tl.constexpr = WIDTH // SLICES
@@ -81,28 +105,36 @@ def multiply(
         exists = tokens < M
 
     steps, num_splits = tl.cdiv(K, WIDTH), tl.num_programs(1)
-    x_ptrs = x_ptr + tokens[None, :] * x_stride
     columns = tl.arange(0, BLOCK_K)[:, None]
     if SLICES == 1:
         sums = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     else:
         sums = tl.zeros((SLICES, BLOCK_N, BLOCK_M), tl.float32)
         columns = tl.arange(0, SLICES)[:, None, None] * BLOCK_K + columns
-    for step in range(split * steps // num_splits, (split + 1) * steps // num_splits):
+    x_ptrs = x_ptr + tokens[None, :] * x_stride
+    begin, stop = split * steps // num_splits, (split + 1) * steps // num_splits
+    # Without `num_stages` here, only loads that lead to the dot would be prefetched.
+    for step in tl.range(begin, stop, num_stages=STAGES):
         start = step * WIDTH
         mask = exists[None, :]
         if TILE.ragged:
             mask &= start + columns < K
         x = tl.load(x_ptrs + (start + columns), mask=mask, other=0.0)
         weights = load_weights(words_ptr, row, start, N, K, TILE).to(x.dtype)
-        if RUN > 2:
-            weights = weights.reshape(BLOCK_N, WIDTH // (4 * RUN), RUN // 2, 4, 2)
-            weights = weights.permute(0, 1, 3, 2, 4).reshape(BLOCK_N, WIDTH)
-            regrouped = x.reshape(WIDTH // (4 * RUN), RUN // 2, 4, 2, BLOCK_M)
-            x = regrouped.permute(0, 2, 1, 3, 4).reshape(x.shape)
+        if MMA_SYNC:
+            weights, x = _regroup(weights, x)
         if SLICES > 1:
             weights = weights.reshape(BLOCK_N, SLICES, BLOCK_K).permute(1, 0, 2)
-        sums = tl.dot(weights, x, sums, input_precision="ieee")
+        if TILE.scaled_late:
+            scales = load_scales(words_ptr, row, start, N, K, SLICES, TILE)
+            scales = (
+                scales.reshape(BLOCK_N)[:, None] if SLICES == 1 else scales[:, :, None]
+            )
+            sums += scales * tl.dot(weights, x, input_precision="ieee")
+        else:
+            sums = tl.dot(weights, x, sums, input_precision="ieee")
+            if TILE.ptx and not MMA_SYNC:
+                sums = _await(sums)
     if SLICES > 1:
         sums = tl.sum(sums, 0)
 
@@ -124,12 +156,8 @@ def add_splits(
     out_stride,
     MAX_SPLITS: tl.constexpr,
     BLOCK_N: tl.constexpr,
-    OVERLAP: tl.constexpr,
 ):
     """Adds fp32 partials [splits, M, N] in a fixed order, and narrows the sum."""
-    if OVERLAP:
-        tl.extra.cuda.gdc_wait()
-        tl.extra.cuda.gdc_launch_dependents()
     token = tl.program_id(1)
     rows = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
     sums = tl.zeros((BLOCK_N,), tl.float32)

@@ -1,14 +1,16 @@
 """The host's side of the kernels. It picks tiles and splits from shapes alone."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
-from platform_plugins.kernels.chips import chip_of
+from platform_plugins.kernels.chips import Chip, chip_of
 from platform_plugins.kernels.quantized.triton_gemm import kernels, settings
 from platform_plugins.kernels.quantized.triton_gemm.layout import Layout
+from platform_plugins.kernels.quantized.triton_gemm.settings import Tiling
 from platform_plugins.kernels.quantized.triton_gemm.tiles import Tile
 
 _MAX_SPLITS = 16
@@ -49,28 +51,15 @@ def multiply(
     x = x if x.stride(1) == 1 else x.contiguous()
     bias = None if bias is None else bias.contiguous()
     chip = chip_of(x.device)
-    per_matrix = _cdiv(num_tokens, len(words))
-    tiling = settings.tiling_for(chip.family, per_matrix, x.dtype == torch.float32)
-    columns = max(tiling.columns * tiling.slices, layout.min_columns)
-    is_nvidia = chip.family.startswith("sm_")
-    tile = Tile(
-        layout,
-        tiling.rows,
-        columns,
-        _scaling_type(x.dtype, layout, is_nvidia),
-        ragged=bool(height % tiling.rows or width % columns),
-        ptx=is_nvidia and not triton.knobs.runtime.interpret,
-    )
+    tiling = _choose_tiling(chip, _cdiv(num_tokens, len(words)), x.dtype, layout)
+    tile = _describe_tile(chip, tiling, layout, x.dtype, height, width)
     # Each expert can end in a tile that is not full.
     num_tiles = min(num_tokens, _cdiv(num_tokens, tiling.tokens) + len(words) - 1)
     programs = num_tiles * _cdiv(height, tiling.rows)
-    wanted = 1 if routes else tiling.programs_per_core * chip.num_cores // programs
-    splits = _count_splits(wanted, width, columns)
+    splits = 1 if routes else _count_splits(tiling, chip, programs, width, tile.columns)
     target = out
     if splits > 1:
         target = out.new_empty(splits * num_tokens, height, dtype=torch.float32)
-    overlap = chip.family in settings.OVERLAPS_LAUNCHES and tile.ptx
-    options = {"launch_pdl": True} if overlap else {}
     kernels.multiply[(programs, splits)](
         x,
         words,
@@ -88,11 +77,10 @@ def multiply(
         EXPERTS=len(words) if routes else 0,
         BLOCK_M=tiling.tokens,
         SLICES=tiling.slices,
-        RUN=tiling.run,
-        OVERLAP=overlap,
+        STAGES=tiling.num_stages,
+        MMA_SYNC=tiling.mma_sync,
         num_warps=tiling.num_warps,
         num_stages=tiling.num_stages,
-        **options,
     )
     if splits > 1:
         kernels.add_splits[(_cdiv(height, _ADD_WIDTH), num_tokens)](
@@ -105,8 +93,6 @@ def multiply(
             out.stride(0),
             MAX_SPLITS=_MAX_SPLITS,
             BLOCK_N=_ADD_WIDTH,
-            OVERLAP=overlap,
-            **options,
         )
 
 
@@ -124,8 +110,49 @@ def lookup(
     )
 
 
-def _count_splits(wanted: int, width: int, columns: int) -> int:
-    splits = max(1, min(wanted, _MAX_SPLITS, width // _MIN_SPLIT_COLUMNS))
+def _choose_tiling(
+    chip: Chip, num_tokens: int, dtype: torch.dtype, layout: Layout
+) -> Tiling:
+    is_fp32 = dtype == torch.float32
+    if layout.low_bits:
+        return settings.tiling_for(chip.family, num_tokens, is_fp32)
+    # Plain floats take four times the shared memory that the tables allow for.
+    tiling = settings.tiling_for(chip.family, min(max(num_tokens, 16), 64), is_fp32)
+    return replace(tiling, num_stages=min(tiling.num_stages, 2))
+
+
+def _describe_tile(
+    chip: Chip,
+    tiling: Tiling,
+    layout: Layout,
+    dtype: torch.dtype,
+    height: int,
+    width: int,
+) -> Tile:
+    columns = max(tiling.columns * tiling.slices, layout.min_columns)
+    is_nvidia = chip.family.startswith("sm_")
+    # Only groups of 64 or more keep their scale in a word of its own.
+    in_one_group = layout.group_size >= max(64, columns // tiling.slices)
+    return Tile(
+        layout,
+        tiling.rows,
+        columns,
+        _scaling_type(dtype, layout, is_nvidia),
+        ragged=bool(height % tiling.rows or width % columns),
+        ptx=is_nvidia and not triton.knobs.runtime.interpret,
+        scaled_late=tiling.scale_late and in_one_group,
+    )
+
+
+def _count_splits(
+    tiling: Tiling, chip: Chip, programs: int, width: int, columns: int
+) -> int:
+    to_fill = min(chip.num_cores // programs, width // _MIN_SPLIT_COLUMNS)
+    to_overlap = min(
+        tiling.programs_per_core * chip.num_cores // programs,
+        width // tiling.split_columns,
+    )
+    splits = min(max(1, to_fill, to_overlap), _MAX_SPLITS)
     steps = _cdiv(width, columns)
     return _cdiv(steps, _cdiv(steps, splits))  # the fewest that finish as soon
 

@@ -41,6 +41,10 @@ class Layout:
     """The integers index IQ4_NL's sixteen levels."""
 
     @property
+    def is_nibbles(self) -> bool:
+        return self.low_bits == 4 and not (self.high_bits or self.has_codebook)
+
+    @property
     def scale_group(self) -> int:
         return SUPER_BLOCK if self.multiplier_bits else self.group_size
 

@@ -9,8 +9,8 @@ from platform_plugins.kernels.quantized.triton_gemm.repack import layout_of, rep
 from platform_plugins.kernels.quantized.weight import PackedWeight
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
-# The kernels count a matrix's words in 32 bits; this leaves room for padding.
-_MAX_MATRIX_BYTES = 7 * 2**30
+# Offsets within a matrix are 32-bit, and count items of two bytes or more.
+_MAX_MATRIX_BYTES = 4 * 2**30
 
 
 class TritonGemm(QuantizedGemm):
@@ -37,8 +37,8 @@ class TritonGemm(QuantizedGemm):
             return f"does not take {dtype} activations"
         if weight.encoding.name not in ENCODINGS:
             return f"does not read {weight.encoding.name}"
-        if weight.nbytes > _MAX_MATRIX_BYTES * (weight.num_experts or 1):
-            return "does not address a matrix of more than 7 GiB"
+        if weight.nbytes >= _MAX_MATRIX_BYTES * (weight.num_experts or 1):
+            return "does not address a matrix of 4 GiB or more"
         return None
 
     def forward(

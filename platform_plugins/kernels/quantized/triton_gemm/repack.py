@@ -5,7 +5,9 @@ from functools import partial
 
 import torch
 
+from platform_plugins.kernels.quantized.dequantize import FLOAT_TYPES
 from platform_plugins.kernels.quantized.triton_gemm.layout import (
+    PLAIN,
     WHOLE_ROW,
     Layout,
     Parts,
@@ -21,6 +23,8 @@ _SCALE_TYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 def layout_of(weight: PackedWeight) -> Layout | None:
     """None for a weight that the kernels cannot read in place."""
+    if weight.encoding in FLOAT_TYPES:
+        return PLAIN
     if weight.scales is None:
         return _GGUF[weight.encoding.name][0] if weight.encoding.name in _GGUF else None
     per_channel = weight.scales.shape[-1] == 1
@@ -39,8 +43,10 @@ def layout_of(weight: PackedWeight) -> Layout | None:
 
 
 def repack(weight: PackedWeight, layout: Layout) -> torch.Tensor:
-    """int32 [num_experts or 1, words in a matrix]"""
+    """[num_experts or 1, a matrix's int32 words or plain floats]"""
     count, height = weight.num_experts or 1, weight.out_features
+    if layout == PLAIN:
+        return weight.data.reshape(count, -1).view(FLOAT_TYPES[weight.encoding])
     step = max(1, _CHUNK_WEIGHTS // weight.in_features)
     first = weight.expert(0) if weight.num_experts else weight
     one_row = pack(_take_apart(first.rows(slice(1)), layout), layout)

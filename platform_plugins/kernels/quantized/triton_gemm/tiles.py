@@ -35,6 +35,8 @@ class Tile:
     """Whether it can reach past the matrix."""
     ptx: bool = False
     """Whether it may use NVIDIA's assembly."""
+    scaled_late: bool = False
+    """Whether its sums are scaled instead of its weights, which few tokens prefer."""
 
 
 @triton.jit
@@ -50,25 +52,27 @@ def load_weights(matrix, row, column, N, K, TILE: tl.constexpr):
 
 
 @triton.jit
+def load_scales(matrix, row, column, N, K, SLICES: tl.constexpr, TILE: tl.constexpr):
+    """What a tile that is scaled late has left out: float32 [SLICES, rows]."""
+    GROUP: tl.constexpr = TILE.layout.group_size
+    plane = matrix + tl.cdiv(K, 128 // TILE.layout.low_bits) * N * 4
+    steps = tl.arange(0, SLICES)[:, None] * (TILE.columns // SLICES)
+    rows = row + tl.arange(0, TILE.rows)[None, :]
+    pointers = plane + column // GROUP * N + (steps // GROUP * N + rows)
+    fields = _load(pointers, (column + steps < K) & (rows < N), TILE)
+    scales, _ = _scales_and_offsets(fields, TILE)
+    return scales.to(tl.float32)
+
+
+@triton.jit
 def _dequantize(plane, row, column, N, K, TILE: tl.constexpr):
     LAYOUT: tl.constexpr = TILE.layout
-    # An integer in the mantissa of 1024 (128 in bfloat16) is that float plus itself.
-    EXACT: tl.constexpr = tl.bfloat16 if TILE.math == tl.bfloat16 else tl.float16
-    BASE: tl.constexpr = 0x4300 if TILE.math == tl.bfloat16 else 0x6400
-
-    pairs, plane = _integers(plane, row, column, N, K, LAYOUT.low_bits, 0, TILE)
-    if LAYOUT.has_codebook:
-        pairs = _level(pairs) | (_level(pairs >> 16) << 16)
-    MASK: tl.constexpr = 255 if LAYOUT.has_codebook else (1 << LAYOUT.low_bits) - 1
-    base = tl.full(pairs.shape, BASE * _BOTH_HALVES, tl.int32)
-    pairs = _insert(pairs, MASK * _BOTH_HALVES, base, TILE)
+    low, plane = _integers(plane, row, column, N, K, LAYOUT.low_bits, 0, TILE)
+    high = None
     if LAYOUT.high_bits:
         high, plane = _integers(
             plane, row, column, N, K, LAYOUT.high_bits, LAYOUT.low_bits, TILE
         )
-        HIGH_MASK: tl.constexpr = ((1 << LAYOUT.high_bits) - 1) << LAYOUT.low_bits
-        pairs = _insert(high, HIGH_MASK * _BOTH_HALVES, pairs, TILE)
-
     fields, plane = _fields(
         plane, row, column, N, K, LAYOUT.scale_field_bits, LAYOUT.scale_group, TILE
     )
@@ -81,27 +85,66 @@ def _dequantize(plane, row, column, N, K, TILE: tl.constexpr):
             offsets = _repeat(offsets, GROUPS) * of_offsets
         scales = _repeat(scales, multipliers.shape[1]) * multipliers
 
-    weights = _halves(pairs, EXACT, TILE).reshape(TILE.rows, TILE.columns)
-    if LAYOUT.has_zeros:
-        if LAYOUT.detail_bits:
-            zeros, _ = _fields(
-                plane, row, column, N, K, LAYOUT.detail_bits, LAYOUT.group_size, TILE
-            )
-        else:
-            zeros = fields >> 16
-        weights -= _repeat(_low_half((zeros & 255) | BASE, EXACT), TILE.columns)
+    zeros = fields >> 16
+    if LAYOUT.has_zeros and LAYOUT.detail_bits:
+        zeros, _ = _fields(
+            plane, row, column, N, K, LAYOUT.detail_bits, LAYOUT.group_size, TILE
+        )
+    # Around the middle level an offset is small, and so is its rounding error.
+    CENTRED: tl.constexpr = LAYOUT.has_offsets and TILE.math != tl.float32
+    MIDDLE: tl.constexpr = 1 << (LAYOUT.low_bits + LAYOUT.high_bits - 1)
+    ZERO: tl.constexpr = MIDDLE if CENTRED else LAYOUT.zero
+    if CENTRED:
+        offsets += MIDDLE * scales
+
+    if LAYOUT.is_nibbles and TILE.math != tl.bfloat16:
+        # A float16's mantissa spans two nibbles, so the odd ones need no shift.
+        even, _ = (
+            low.reshape(TILE.rows, TILE.columns // 16, 2, 4).permute(0, 1, 3, 2).split()
+        )
+        both = tl.join(
+            _less_zeros(even, None, zeros, ZERO, 0, TILE),
+            _less_zeros(even, None, zeros, ZERO, 4, TILE),
+        )
+        both = both.reshape(TILE.rows, TILE.columns // 16, 8, 2).permute(0, 1, 3, 2)
+        weights = both.reshape(TILE.rows, TILE.columns).to(TILE.math)
     else:
-        # Around the middle level an offset is small, and so is its rounding error.
-        CENTRED: tl.constexpr = LAYOUT.has_offsets and TILE.math != tl.float32
-        MIDDLE: tl.constexpr = 1 << (LAYOUT.low_bits + LAYOUT.high_bits - 1)
-        ZERO: tl.constexpr = MIDDLE if CENTRED else LAYOUT.zero
-        weights -= (128 if TILE.math == tl.bfloat16 else 1024) + ZERO
-        if CENTRED:
-            offsets += MIDDLE * scales
-    weights = weights.to(TILE.math) * _repeat(scales.to(TILE.math), TILE.columns)
+        weights = _less_zeros(low, high, zeros, ZERO, 0, TILE).to(TILE.math)
+    if not TILE.scaled_late:
+        weights *= _repeat(scales.to(TILE.math), TILE.columns)
     if LAYOUT.has_offsets:
         weights += _repeat(offsets.to(TILE.math), TILE.columns)
     return weights
+
+
+@triton.jit
+def _less_zeros(
+    low, high, zeros, ZERO: tl.constexpr, AT: tl.constexpr, TILE: tl.constexpr
+):
+    """The integers at bit AT, less their zero point, as exact 16-bit floats.
+
+    An integer in the mantissa of 1024 (128 in bfloat16) is that float plus itself.
+    """
+    LAYOUT: tl.constexpr = TILE.layout
+    IS_BFLOAT16: tl.constexpr = TILE.math == tl.bfloat16
+    EXACT: tl.constexpr = tl.bfloat16 if IS_BFLOAT16 else tl.float16
+    BASE: tl.constexpr = 128 if IS_BFLOAT16 else 1024 >> AT
+    BASE_BITS: tl.constexpr = 0x4300 if IS_BFLOAT16 else 0x6400 - (AT << 10)
+    MASK: tl.constexpr = 255 if LAYOUT.has_codebook else (1 << LAYOUT.low_bits) - 1
+    if LAYOUT.has_codebook:
+        low = _level(low) | (_level(low >> 16) << 16)
+    base = tl.full(low.shape, BASE_BITS * _BOTH_HALVES, tl.int32)
+    pairs = _insert(low, (MASK << AT) * _BOTH_HALVES, base, TILE)
+    if LAYOUT.high_bits:
+        HIGH_MASK: tl.constexpr = ((1 << LAYOUT.high_bits) - 1) << LAYOUT.low_bits
+        pairs = _insert(high, HIGH_MASK * _BOTH_HALVES, pairs, TILE)
+    values = _halves(pairs, EXACT, TILE).reshape(TILE.rows, low.shape[1] * 8)
+    if LAYOUT.has_zeros:
+        zeros = _low_half(((zeros & 255) << AT) + BASE_BITS, EXACT)
+        values -= _repeat(zeros, values.shape[1])
+    else:
+        values -= BASE + ZERO
+    return values
 
 
 @triton.jit

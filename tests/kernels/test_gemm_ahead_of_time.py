@@ -1,0 +1,96 @@
+"""The quantized matmuls compile for each chip, with the settings that the chip gets."""
+
+import re
+
+import pytest
+import torch
+
+from platform_plugins.kernels.chips import family_of
+from platform_plugins.kernels.quantized.samples import random_weight
+from platform_plugins.kernels.quantized.triton_gemm import TritonGemm, settings
+from tests.support import ahead_of_time
+from tests.support.ahead_of_time import TARGETS, assert_fits, compiling_for
+
+MAIN = ("sm_75", "sm_80", "sm_90", "gfx1030", "gfx1100", "gfx1201")
+QUICK = ("sm_90", "gfx1100")
+PREFILL = 2048
+
+
+def check(architecture, name, dtype, token_counts, shape=(256, 1024), **options):
+    weight = random_weight(name, *shape, seed=0, **{"group_size": 128, **options})
+    gemm = TritonGemm(weight, dtype)
+    with compiling_for(architecture) as compiled:
+        for count in token_counts:
+            x = torch.empty(count, shape[1], dtype=dtype)
+            if weight.num_experts:
+                gemm.forward_experts(x, torch.empty(count, dtype=torch.int32))
+            else:
+                gemm(x)
+    assert_fits(compiled, architecture)
+    matmuls = [kernel for kernel in compiled if kernel.name == "multiply"]
+    if TARGETS[architecture].matrix_instruction and dtype != torch.float32:
+        assert all(kernel.uses_matrix_unit for kernel in matmuls)
+    return matmuls
+
+
+@pytest.mark.parametrize("architecture", QUICK)
+def test_int4_decode_and_prefill(architecture):
+    assert len(check(architecture, "int4", torch.float16, [1, PREFILL])) == 2
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("architecture", MAIN)
+def test_every_tiling(architecture):
+    counts = [tiling.tokens for tiling in settings.TABLE[family_of(architecture)]]
+    check(architecture, "int4", torch.float16, counts)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("architecture", sorted(set(TARGETS) - set(MAIN)))
+def test_the_other_chips(architecture):
+    check(architecture, "int4", torch.float16, [1, PREFILL])
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("architecture", MAIN)
+def test_the_costliest_encodings(architecture):
+    # Q5_K needs the most registers, and 8 bits the most shared memory.
+    dtype = torch.float16 if architecture == "sm_75" else torch.bfloat16
+    check(architecture, "Q5_K", dtype, [PREFILL])
+    check(architecture, "Q8_0", dtype, [1, PREFILL])
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("architecture", ["sm_86", "sm_90", "gfx1100"])
+def test_plain_floats(architecture):
+    check(architecture, "MXFP4", torch.float16, [1])
+    check(architecture, "F32", torch.float16, [PREFILL])
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("architecture", QUICK)
+def test_ragged_experts_lookup_and_float32(architecture):
+    options = {"shape": (37, 576), "group_size": 64}
+    check(architecture, "int4", torch.float16, [4], num_experts=6, **options)
+    check(architecture, "int4", torch.float32, [PREFILL], **options)
+    embedding = TritonGemm(random_weight("Q6_K", 16, 256, seed=0), torch.float16)
+    with compiling_for(architecture) as compiled:
+        embedding.lookup(torch.arange(3))
+    assert_fits(compiled, architecture)
+
+
+def test_hopper_leaves_no_dot_running_into_the_next_step(monkeypatch):
+    """The next step's weights would overwrite the registers that it is reading."""
+    monkeypatch.setattr(ahead_of_time, "_describe", lambda kernel, _: kernel.asm["ptx"])
+    weight = random_weight("int4", 256, 1024, seed=0, group_size=128)
+    with compiling_for("sm_90") as listings:
+        TritonGemm(weight, torch.float16)(torch.empty(PREFILL, 1024).half())
+    assert set(re.findall(r"wgmma.wait_group.sync.aligned (\d+)", listings[0])) == {"0"}
+
+
+def test_a_new_token_count_compiles_nothing_new():
+    assert len(check("sm_90", "int4", torch.float16, [1, 2, 3, 7])) == 1
+
+
+def test_every_row_of_the_table_has_a_target():
+    assert {family_of(name) for name in TARGETS} == set(settings.TABLE)
