@@ -82,7 +82,9 @@ def contenders(
 ) -> Iterator[tuple[str, PackedWeight, list[Matmul], torch.dtype]]:
     def draw(name: str) -> PackedWeight:
         options = {"seed": 0, "group_size": GROUP_SIZE, "symmetric": True}
-        return random_weight(name, *shape, **options).to(DEVICE)
+        # Drawing every row on the host would take longer than the benchmark.
+        some = random_weight(name, 509, shape[1], **options).to(DEVICE)
+        return some.rows(torch.arange(shape[0], device=DEVICE) % 509)
 
     def copies(matmul: Matmul, nbytes: int) -> list[Matmul]:
         return [copy.deepcopy(matmul) for _ in range(1 + ROTATED_BYTES // nbytes)]

@@ -78,6 +78,13 @@ def test_other_chips_tiles(family, num_tokens):
         assert_passes(Case("", "Q5_K", num_tokens, 16), torch.bfloat16)
 
 
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["int4", "Q4_0", "Q6_K", "Q8_0"])
+def test_whole_tiles_which_are_loaded_without_masks(name):
+    for num_tokens in (4, 16, 64):
+        assert_passes(Case("", name, num_tokens, 128, 256, symmetric=True))
+
+
 def test_the_sum_that_overflows_in_the_stock_awq_kernel():
     from vllm.model_executor.layers.quantization.awq_triton import awq_gemm_triton
 

@@ -133,7 +133,7 @@ def multiply(
             sums += scales * tl.dot(weights, x, input_precision="ieee")
         else:
             sums = tl.dot(weights, x, sums, input_precision="ieee")
-            if TILE.ptx and not MMA_SYNC:
+            if TILE.ptx and SLICES == 1 and not MMA_SYNC:
                 sums = _await(sums)
     if SLICES > 1:
         sums = tl.sum(sums, 0)

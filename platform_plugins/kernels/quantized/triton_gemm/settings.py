@@ -1,6 +1,6 @@
 """Launch settings of the quantized matmuls, for each chip.
 
-Hopper's were measured. The others were chosen to compile without spills.
+Hopper's were picked from measurements, and the others to compile without spills.
 """
 
 from dataclasses import dataclass
