@@ -20,7 +20,7 @@ def add_placeholders(
 ) -> None:
     """Empty parameters, through which vLLM calls `load(tensor name, param, ...)`."""
     dtypes = {
-        name: f.tensor_dtypes.get(name)
+        name: f.dtype_of(name)
         for f in formats
         for name in (*f.tensor_names, *f.extra_names)
     }

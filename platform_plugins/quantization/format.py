@@ -16,8 +16,10 @@ class WeightFormat(ABC):
     """The tensors that every module in this format has, by the end of their names."""
     extra_names: tuple[str, ...] = ()
     """Tensors that a module may have, and that `decode` does not need."""
-    tensor_dtypes: Mapping[str, torch.dtype] = {}
-    """Those that are not the model's: vLLM warns of each that it does not expect."""
+
+    def dtype_of(self, name: str) -> torch.dtype | None:
+        """None is the model's. vLLM warns of each tensor that this would not hold."""
+        return None
 
     @abstractmethod
     def decode(

@@ -20,6 +20,11 @@ class IntegerFormat(WeightFormat):
     symmetric: bool = False
     act_order: bool = False
 
+    def dtype_of(self, name: str) -> torch.dtype | None:
+        if name == "weight_shape":
+            return torch.int64
+        return torch.float32 if "scale" in name else torch.int32
+
     @property
     def per_word(self) -> int:
         return 32 // self.bits

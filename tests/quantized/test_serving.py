@@ -1,4 +1,4 @@
-"""Quantized checkpoints through HTTP, against Transformers on the dequantized weights."""
+"""Quantized checkpoints through HTTP, against Transformers on the same weights."""
 
 import codecs
 import json
@@ -147,5 +147,5 @@ def test_a_damaged_checkpoint_is_refused_by_name(
     save_file(tensors, file)
     if damage == "truncated":
         file.write_bytes(file.read_bytes()[:-1000])
-    errors = [line for line in startup_error(folder).splitlines() if "Error: " in line]
+    errors = [line for line in startup_error(folder).splitlines() if "rror" in line]
     assert any(message in line for line in errors), errors

@@ -37,7 +37,7 @@ class Scheme:
 
     def quantize(self, weight):
         """Returns the module's tensors, and the weight that they stand for."""
-        rows, columns = weight.shape
+        columns = weight.shape[1]
         size = columns if self.group_size == -1 else self.group_size
         groups = torch.arange(columns) // size
         if self.act_order:
@@ -132,8 +132,7 @@ def write_quantized(source, folder, scheme, exceptions=None, **settings):
         wanted = (
             "proj" in name
             or "experts" in name
-            or (settings.get("lm_head")
-            and "lm_head" in name)
+            or (settings.get("lm_head") and "lm_head" in name)
         )
         changes = next(
             (c for part, c in (exceptions or {}).items() if part in name), {}
