@@ -1,6 +1,6 @@
 """A layer's packed weights, each behind the kernel that was chosen for it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
@@ -93,11 +93,17 @@ def _choose(weight: PackedWeight, dtype: torch.dtype) -> type[QuantizedGemm]:
 def _check_once(
     gemm: type[QuantizedGemm], weight: PackedWeight, dtype: torch.dtype
 ) -> str | None:
-    from platform_plugins.kernels.conformance import check_gemm
+    from platform_plugins.kernels.conformance import check_gemm, check_layer
 
     kind = (gemm, dtype, weight.encoding, weight.group_size, weight.zeros is None)
-    if kind not in _verdicts:
-        with torch.device("cpu"), set_default_torch_dtype(torch.float32):
-            failure = check_gemm(gemm, weight, dtype)
-        _verdicts[kind] = failure and f"is wrong on this device ({failure})"
-    return _verdicts[kind]
+    checks: dict[tuple[object, ...], Callable[..., str | None]]
+    checks = {(kind, ()): check_gemm}
+    if weight.data.device.type != "cpu" and not weight.num_experts:
+        checks[kind, tuple(weight.data.shape)] = check_layer
+    for key, check in checks.items():
+        if key not in _verdicts:
+            with torch.device("cpu"), set_default_torch_dtype(torch.float32):
+                _verdicts[key] = check(gemm, weight, dtype)
+        if failure := _verdicts[key]:
+            return f"is wrong on this device ({failure})"
+    return None

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from platform_plugins.kernels.chips import Chip, assume_chip
-from platform_plugins.kernels.conformance import check_gemm
+from platform_plugins.kernels.conformance import check_gemm, check_layer
 from platform_plugins.kernels.conformance.gemm import make_check
 from platform_plugins.kernels.conformance.gemm_cases import CASES, Case
 from platform_plugins.kernels.conformance.gemm_inputs import build_inputs, build_weight
@@ -162,3 +162,9 @@ def test_the_check_at_load(num_experts):
 def test_tilings_are_listed_by_size():
     for tilings in settings.TABLE.values():
         assert [t.tokens for t in tilings] == sorted(t.tokens for t in tilings)
+
+
+@pytest.mark.full
+def test_the_check_of_a_whole_layer():
+    weight = random_weight("Q4_K", 64, 256, seed=0)
+    assert check_layer(TritonGemm, weight, torch.bfloat16) is None

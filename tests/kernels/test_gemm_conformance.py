@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from platform_plugins.hardware import discover
-from platform_plugins.kernels.conformance import check_gemm, gemm
+from platform_plugins.kernels.conformance import check_gemm, check_layer, gemm
 from platform_plugins.kernels.conformance.gemm_cases import CASES
 from platform_plugins.kernels.conformance.runner import Status, run_check
 from platform_plugins.kernels.quantized.dequantize import dequantize
@@ -98,3 +98,21 @@ def test_the_check_at_load(name, shape, options):
     weight = random_weight(name, *shape, seed=0, **options)
     assert check_gemm(PortableGemm, weight, torch.float16) is None
     assert "relative error" in check_gemm(AllZeros, weight, torch.float16)
+
+
+class WrongWhenBusy(PortableGemm):
+    def forward(self, x, bias=None, out_dtype=None):
+        out = super().forward(x, bias, out_dtype)
+        if out.numel() > 50_000:
+            out[-1, -64:] *= 8
+        return out
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_fault_that_small_samples_miss_shows_on_the_layer(dtype):
+    weight = random_weight("Q4_K", 1024, 512, seed=0)
+    assert check_gemm(WrongWhenBusy, weight, dtype) is None
+    assert "64 tokens on a layer of 1024 x 512" in check_layer(
+        WrongWhenBusy, weight, dtype
+    )
+    assert check_layer(PortableGemm, weight, dtype) is None

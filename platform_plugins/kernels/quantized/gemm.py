@@ -39,7 +39,9 @@ class QuantizedGemm(torch.nn.Module, ABC):
         (float32, or by default x's type). `num_tokens` can be 0."""
 
     @abstractmethod
-    def forward_experts(self, x: torch.Tensor, expert_ids: torch.Tensor) -> torch.Tensor:
+    def forward_experts(
+        self, x: torch.Tensor, expert_ids: torch.Tensor
+    ) -> torch.Tensor:
         """For a weight with experts: each row of x times its own expert, in x's type.
 
         expert_ids: integers [num_rows], in any order. A row with -1 gives zeros.

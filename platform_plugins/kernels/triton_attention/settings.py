@@ -48,9 +48,9 @@ _AMPERE = _by_head_size(
     (Tiling(16, 32, 4, 2), Tiling(32, 32, 4, 2)),
 )
 _HOPPER = _by_head_size(
-    (Tiling(16, 128, 4, 3), Tiling(64, 64, 4, 3, peel=True)),
-    (Tiling(16, 64, 4, 2), Tiling(128, 64, 8, 5, peel=True)),
-    (Tiling(16, 32, 4, 2), Tiling(128, 32, 8, 3, peel=True)),
+    (Tiling(16, 64, 4, 3), Tiling(128, 64, 8, 3, peel=True)),
+    (Tiling(16, 64, 4, 2), Tiling(128, 64, 8, 3, peel=True)),
+    (Tiling(16, 32, 4, 3), Tiling(128, 32, 8, 3, peel=True)),
 )
 _RDNA = _by_head_size(
     (Tiling(16, 32, 4, 1), Tiling(64, 32, 4, 1)),

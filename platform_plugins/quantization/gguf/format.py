@@ -16,7 +16,9 @@ class GgufFormat(WeightFormat):
     with the number of its GGUF type."""
 
     tensor_names = ("qweight", "qweight_type")
-    tensor_dtypes = {"qweight": torch.uint8, "qweight_type": torch.int64}
+
+    def dtype_of(self, name: str) -> torch.dtype | None:
+        return torch.uint8 if name == "qweight" else torch.int64
 
     def decode(
         self, tensors: Mapping[str, torch.Tensor], out_features: int, in_features: int
