@@ -2,7 +2,7 @@
 
 import platform
 
-from platform_plugins.core_kernels import TORCH_ATTENTION
+from platform_plugins.core_kernels import PORTABLE_GEMM, TORCH_ATTENTION
 from platform_plugins.hardware import Detection, Hardware, Kernel, Presence
 
 
@@ -17,9 +17,7 @@ HARDWARE = Hardware(
     attention_backends=(TORCH_ATTENTION,),
     quantized_gemms=(
         Kernel("native", "cpu_plugin.quantized.native.NativeGemm"),
-        Kernel(
-            "dequantize", "platform_plugins.kernels.quantized.portable.PortableGemm"
-        ),
+        PORTABLE_GEMM,
     ),
     dense_gemms=(
         Kernel("onednn", "cpu_plugin.dense.OneDnnGemm"),

@@ -96,8 +96,7 @@ def _check_once(
     from platform_plugins.kernels.conformance import check_gemm, check_layer
 
     kind = (gemm, dtype, weight.encoding, weight.group_size, weight.zeros is None)
-    checks: dict[tuple[object, ...], Callable[..., str | None]]
-    checks = {(kind, ()): check_gemm}
+    checks: dict[object, Callable[..., str | None]] = {kind: check_gemm}
     if weight.data.device.type != "cpu" and not weight.num_experts:
         checks[kind, tuple(weight.data.shape)] = check_layer
     for key, check in checks.items():
