@@ -43,7 +43,7 @@ def normalize(settings: Mapping[str, Any], source: str) -> dict[str, Any] | None
     """The same settings, checked, or None if they are neither AWQ's nor GPTQ's."""
     names = {_SYNONYMS.get(key, key) for key in settings}
     method = settings.get("quant_method")
-    if method is None and "bits" in names:
+    if not method and "bits" in names:
         method = "awq" if names & {"zero_point", "version"} else "gptq"
     method = str(method).strip().lower()
     if method not in _DEFAULTS:
@@ -87,10 +87,11 @@ def _respell(settings: Mapping[str, Any], source: str) -> dict[str, Any]:
             value = text in ("true", "1")
         elif name in _WORDS:
             value = text
-        if clean.setdefault(name, value) != value:
+        if name in clean and clean[name] != value:
             raise CheckpointError(
                 f"{source} gives {name} as {clean[name]} and as {value}."
             )
+        clean[name] = value
     return clean
 
 

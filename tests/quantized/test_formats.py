@@ -127,6 +127,11 @@ def test_other_spellings_read_like_the_clean_one(data):
     assert normalize(parse_settings(data, "it"), "it") == clean
 
 
+def test_a_field_that_we_do_not_read_can_hold_anything():
+    data = b'{"quant_method": "", "bits": 4, "group_size": 32, "damp_percent": NaN}'
+    assert normalize(parse_settings(data, "it"), "it")["quant_method"] == "gptq"
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
