@@ -1,13 +1,13 @@
 """Serves from the CPU with any vLLM build, PyPI's CUDA wheel included."""
 
-import platform
+from platform import machine  # `platform` is also this package's submodule
 
 from platform_plugins.core_kernels import PORTABLE_GEMM, TORCH_ATTENTION
 from platform_plugins.hardware import Detection, Hardware, Kernel, Presence
 
 
 def detect() -> Detection:
-    return Detection(Presence.USABLE, f"this machine has an {platform.machine()} CPU")
+    return Detection(Presence.USABLE, f"this machine has an {machine()} CPU")
 
 
 HARDWARE = Hardware(

@@ -30,6 +30,7 @@ ENVIRONMENT = {
     "TRITON_INTERPRET": "1",
     "CUDA_VISIBLE_DEVICES": "",
     "HIP_VISIBLE_DEVICES": "",
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",  # a compiled extension
     # A forked engine inherits the simulation.
     "VLLM_WORKER_MULTIPROC_METHOD": "fork",
 }
