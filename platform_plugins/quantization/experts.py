@@ -163,6 +163,9 @@ class PackedExpertsMethod(FusedMoEMethodBase):
 class FloatExpertsMethod(PackedExpertsMethod, UnquantizedFusedMoEMethod):
     """Unquantized experts, for hardware where vLLM has no kernel for them."""
 
+    # The unquantized one pads for a backend of vLLM's, and none was chosen.
+    maybe_roundup_sizes = FusedMoEMethodBase.maybe_roundup_sizes
+
     def __init__(self, moe: Any) -> None:
         super().__init__(FloatFormat(), moe)
 

@@ -1,13 +1,12 @@
-"""Qwen3.5 in vLLM's NVIDIA model class, on a simulated card.
-
-Triton's interpreter cannot run its linear attention, so this compares what loaded.
-"""
+"""Qwen3.5 in vLLM's NVIDIA model class, on a simulated card."""
 
 import pytest
 import torch
 
 from tests.support import gguf_probe
 from tests.support.gguf_models import dequantized_model
+from tests.support.models import random_prompt
+from tests.support.oracle import assert_greedy
 from tests.support.server import Server
 
 FUSED = {
@@ -19,13 +18,15 @@ FUSED = {
 
 
 @pytest.mark.full
-def test_the_loaded_model_has_the_checkpoints_weights(files, env, tmp_path):
+def test_its_weights_and_answers_match_transformers(files, env, tmp_path):
     family = "qwen3_5_text"
     path = files.quantized(family, "Q4_K_S")
     flags = ("--dtype", "float16", *gguf_probe.FLAGS)
     with Server(path, *flags, env=env | gguf_probe.ENVIRONMENT, card="t4") as server:
         server.probe("save_weights", path=str(tmp_path / "loaded.pt"))
         assert server.probe("weight_bytes")[0] <= 1.15 * path.stat().st_size
+        (choice,) = server.complete_together([random_prompt(6, seed=1)], 3, logprobs=0)
+    assert_greedy(files.dequantized(family, path), choice, "float16")
     plain, products = torch.load(tmp_path / "loaded.pt")
     expected = dict(dequantized_model(family, path).named_parameters())
 
