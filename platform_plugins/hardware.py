@@ -33,6 +33,16 @@ class Detection:
 
 
 @dataclass(frozen=True)
+class Software:
+    """A vendor's packages, as read from their files."""
+
+    versions: dict[str, str | None]
+    """By name. None is not installed."""
+    torch_problem: str | None = None
+    """Why they would make `import torch` fail, and the cure."""
+
+
+@dataclass(frozen=True)
 class Kernel:
     name: str
     """What users type to ask for it."""
@@ -71,6 +81,8 @@ class Hardware:
     """Those of `options.REDUCTIONS` that its platform can switch on."""
     last_resort: bool = False
     """Chosen only when nothing else, vLLM included, claims the machine."""
+    software: Callable[[], Software] | None = None
+    """For `info`. If it is given, neither it nor `detect` may import torch or vLLM."""
 
 
 @dataclass(frozen=True)
