@@ -42,29 +42,22 @@ class CpuPluginPlatform(TritonlessPlatform, CpuPlatform):
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
-        from vllm.config import CompilationMode, CUDAGraphMode
+        from vllm.config import CompilationMode
 
         super().apply_config_platform_defaults(vllm_config)
         compilation = vllm_config.compilation_config
-        if compilation.mode is None:
-            # Compiling takes minutes on a few cores, and needs a C++ compiler.
-            compilation.mode = CompilationMode.NONE
-        elif compilation.mode == CompilationMode.VLLM_COMPILE:
+        if compilation.mode == CompilationMode.VLLM_COMPILE:
             # Splitting the graph only serves CUDA graphs.
             compilation.mode = CompilationMode.DYNAMO_TRACE_ONCE
-        compilation.cudagraph_mode = CUDAGraphMode.NONE
         if not {"all", "none"} & set(compilation.custom_ops):
             compilation.custom_ops.append("none")
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
-        # Not CpuPlatform's, which demands triton-cpu and preloads native libraries.
-        cls.refuse_unsupported(vllm_config)
+        super().check_and_update_config(vllm_config)
         parallel = vllm_config.parallel_config
         if parallel.worker_cls == "auto":
             parallel.worker_cls = "cpu_plugin.worker.CpuWorker"
-        parallel.disable_custom_all_reduce = True
-        vllm_config.compilation_config.cudagraph_capture_sizes = []
         if gibibytes := os.environ.get("VLLM_CPU_KVCACHE_SPACE"):
             vllm_config.cache_config.kv_cache_memory_bytes = int(gibibytes) << 30
         # vLLM's "auto" refuses to start more workers than there are NUMA nodes.

@@ -7,20 +7,17 @@ import psutil
 import torch
 from vllm.utils.mem_utils import format_gib
 from vllm.utils.torch_utils import set_random_seed, startup_omp_num_threads
-from vllm.v1.worker.gpu.warmup import warmup_kernels
-from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
+from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 from vllm.v1.worker.worker_base import CompilationTimes
 
 from cpu_plugin.memory import default_cache_bytes, memory_for_each
+from platform_plugins.engine.tritonless_worker import TritonlessWorker
 from platform_plugins.log import get_logger
 
 logger = get_logger(__name__)
 
 
-class CpuWorker(Worker):
-    def _validate_triton(self) -> None:
-        """The runner's kernels have been replaced, so it needs none."""
-
+class CpuWorker(TritonlessWorker):
     def init_device(self) -> None:
         self.device = torch.device("cpu")
         init_worker_distributed_environment(
@@ -69,15 +66,9 @@ class CpuWorker(Worker):
         return size
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
-        # Real prefill, decode and sampling steps: what cannot run fails before /health.
         if self.model_runner.supports_mm_inputs:
             self.model_runner.profile_run()  # the only warm-up that runs the encoder
-        warmup_kernels(self.model_runner, self.execute_model, self.sample_tokens)
-        set_random_seed(self.model_config.seed)
-        return CompilationTimes(
-            language_model=self.compilation_config.compilation_time,
-            encoder=self.compilation_config.encoder_compilation_time,
-        )
+        return super().compile_or_warm_up_model()
 
     def _bytes_per_request(self) -> int:
         """The cache that one request of the longest length needs, at most."""

@@ -81,6 +81,9 @@ class Hardware:
     """Those of `options.REDUCTIONS` that its platform can switch on."""
     last_resort: bool = False
     """Chosen only when nothing else, vLLM included, claims the machine."""
+    selftest: str | None = None
+    """A module with `open_device()` and `checks(device)`, for a device that is neither
+    the CPU nor one of `torch.cuda`'s."""
     software: Callable[[], Software] | None = None
     """For `info`. If it is given, neither it nor `detect` may import torch or vLLM."""
 

@@ -6,9 +6,11 @@ from tests.support import models
 
 os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
 
-# Triton decides at import whether to interpret, so these get a process of their own.
+# Each gets a process of its own, and runs only when named: Triton decides at import
+# whether to interpret, and a device cannot be taken out of torch again.
+collect_ignore = ["ascend"]
 if os.environ.get("TRITON_INTERPRET") != "1":
-    collect_ignore = ["interpreted"]
+    collect_ignore.append("interpreted")
 
 
 @pytest.fixture(scope="session")

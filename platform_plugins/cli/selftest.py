@@ -3,15 +3,17 @@
 import argparse
 import json
 import platform
+import re
 import sys
 import time
 from collections import Counter
 from contextlib import redirect_stdout
 from dataclasses import asdict
-from importlib import metadata, util
+from importlib import import_module, metadata, util
 from typing import TYPE_CHECKING, Any
 
-from platform_plugins import __version__
+from platform_plugins import __version__, envs
+from platform_plugins.hardware import Presence, discover
 
 # torch takes seconds to import, which `--help` and the other commands need not wait.
 if TYPE_CHECKING:
@@ -46,19 +48,36 @@ def run(args: argparse.Namespace) -> int:
     return 0 if report["summary"]["passed"] and not report["summary"]["failed"] else 1
 
 
+def _vendor_checks() -> Any:
+    """The module that checks this machine's accelerator, if its package has one."""
+    requested = envs.requested_hardware()
+    for hardware in discover().values():
+        if hardware.selftest is None or requested not in (None, hardware.name):
+            continue
+        detection = hardware.detect()
+        if requested or detection.presence is Presence.USABLE:
+            return import_module(hardware.selftest)
+        if detection.presence is Presence.UNUSABLE:
+            raise SystemExit(detection.reason)
+    return None
+
+
 def _test(only: str, bench: bool) -> dict[str, Any]:
+    vendor = _vendor_checks()  # first: a broken install may not survive importing torch
+
     import torch
 
     from platform_plugins.kernels.conformance.runner import Status, run_check
 
     started = time.monotonic()
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    default = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    device = vendor.open_device() if vendor else default
     machine = _describe(device)
     print(f"Checking kernels on {machine['device']['name']}")
     notes: list[str] = []
     checks = [
         check
-        for check in _collect(device, notes)
+        for check in (vendor.checks(device) if vendor else _collect(device, notes))
         if only.lower()
         in f"{check.operation} {check.implementation} {check.case}".lower()
     ]
@@ -132,12 +151,13 @@ def _describe(device: "torch.device") -> dict[str, Any]:
         "rocm": torch.version.hip,
     }
     for package in metadata.distributions():
-        # Vendors publish Triton under several names.
-        if package.name == "vllm" or "triton" in (package.name or ""):
+        # Vendors publish Triton, and their additions to torch, under several names.
+        if re.search("^vllm$|triton|^torch[-_]", package.name or ""):
             versions[package.name] = package.version
     about: dict[str, Any] = {"name": f"the CPU ({platform.machine()})"}
-    if device.type == "cuda":
-        card = torch.cuda.get_device_properties(device)
+    if device.type != "cpu":
+        card = torch.get_device_module(device).get_device_properties(device)
         about = {"name": card.name, "memory_bytes": card.total_memory}
+    if device.type == "cuda":
         about |= asdict(chip_of(device))
     return {"versions": versions, "device": about}

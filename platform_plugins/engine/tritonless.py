@@ -17,6 +17,24 @@ class TritonlessPlatform(PluginPlatform):
         register_runner_kernels()
 
     @classmethod
+    def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
+        from vllm.config import CompilationMode, CUDAGraphMode
+
+        super().apply_config_platform_defaults(vllm_config)
+        compilation = vllm_config.compilation_config
+        if compilation.mode is None:
+            # Without Triton, compiling needs a C++ compiler and takes minutes.
+            compilation.mode = CompilationMode.NONE
+        compilation.cudagraph_mode = CUDAGraphMode.NONE
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        # No call to a base: CpuPlatform's demands triton-cpu and preloads libraries.
+        cls.refuse_unsupported(vllm_config)
+        vllm_config.parallel_config.disable_custom_all_reduce = True
+        vllm_config.compilation_config.cudagraph_capture_sizes = []
+
+    @classmethod
     def get_attn_backend_cls(
         cls,
         selected_backend: Any,

@@ -73,6 +73,26 @@ class Probe:
         caches = self.model_runner.kv_caches
         return sum(int((~c.isfinite()).flatten(1).any(dim=1).sum()) for c in caches)
 
+    def probe_start_counting_launches(self):
+        """On the simulated NPU: what happens inside the model in each step."""
+        from tests.support.npu import counts
+
+        self._steps = []
+        model = self.model_runner.model
+        self._hooks = [
+            model.register_forward_pre_hook(lambda *_: counts.clear()),
+            model.register_forward_hook(
+                lambda *_: self._steps.append(
+                    {**counts, "device_to_host": counts["device_to_host"]}
+                )
+            ),
+        ]
+
+    def probe_stop_counting_launches(self):
+        for hook in self._hooks:
+            hook.remove()
+        return self._steps
+
     def probe_start_counting_reads(self):
         sample_tokens = self.model_runner.sample_tokens
         self._reads = _HostReads()

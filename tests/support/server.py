@@ -16,7 +16,7 @@ import openai
 import requests
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support import cards
+from tests.support import cards, npu
 from tests.support.launcher import ForkedVllm
 
 REPOSITORY = Path(__file__).parents[2]
@@ -58,7 +58,10 @@ class Server:
         if PROBE[1] in flags:
             self._env["VLLM_SERVER_DEV_MODE"] = "1"
         self._command = [Path(sys.executable).with_name("vllm")] if fresh else None
-        if card is not None:
+        if card == npu.CARD:
+            self._command = [sys.executable, "-m", "tests.support.npu"]
+            self._env = npu.ENVIRONMENT | self._env
+        elif card is not None:
             self._command = [sys.executable, "-m", "tests.support.cards", card]
             self._env |= cards.ENVIRONMENT
         self._show_log = show_log

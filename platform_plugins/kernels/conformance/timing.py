@@ -21,9 +21,9 @@ def capture(launches: Sequence[Launch]) -> torch.cuda.CUDAGraph:
 def microseconds(
     launches: Sequence[Launch], device: torch.device, repeats: int = 9
 ) -> float:
-    """The median time of one launch. On a card, Python's share is left out."""
+    """The median time of one launch. Under CUDA, Python's share is left out."""
     if device.type != "cuda":
-        timings = [_on_host(launches) for _ in range(repeats)]
+        timings = [_by_host_clock(launches, device) for _ in range(repeats)]
         return statistics.median(timings) / len(launches)
     # Starting a graph takes as long as a small kernel, so each holds several.
     launches = list(launches) * -(-8 // len(launches))
@@ -39,8 +39,11 @@ def microseconds(
     return statistics.median(timings) / len(launches)
 
 
-def _on_host(launches: Sequence[Launch]) -> float:
+def _by_host_clock(launches: Sequence[Launch], device: torch.device) -> float:
+    synchronize = torch.get_device_module(device).synchronize
+    synchronize()
     start = time.perf_counter()
     for launch in launches:
         launch()
+    synchronize()
     return (time.perf_counter() - start) * 1e6

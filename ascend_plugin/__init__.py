@@ -1,0 +1,20 @@
+"""Huawei Ascend 910B (Atlas A2), on torch-npu."""
+
+from ascend_plugin.detection import detect
+from platform_plugins.core_kernels import PORTABLE_GEMM, TORCH_ATTENTION
+from platform_plugins.hardware import Hardware, Kernel
+
+HARDWARE = Hardware(
+    name="ascend",
+    detect=detect,
+    platform="ascend_plugin.platform.AscendPlatform",
+    attention_backends=(
+        Kernel(
+            "ASCEND_PAGED", "ascend_plugin.attention.backend.AscendAttentionBackend"
+        ),
+        TORCH_ATTENTION,
+    ),
+    quantized_gemms=(Kernel("ascend", "ascend_plugin.gemm.AscendGemm"), PORTABLE_GEMM),
+    fp32_reductions=("attention", "gemm", "allreduce", "logits"),
+    selftest="ascend_plugin.selftest",
+)

@@ -1,0 +1,88 @@
+"""The Ascend 910B as a vLLM platform. It runs eagerly, on the vendor's operators."""
+
+import os
+from typing import TYPE_CHECKING
+
+import torch
+import torch_npu
+from vllm.platforms.interface import PlatformEnum
+
+from platform_plugins.engine.tritonless import TritonlessPlatform
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+
+class AscendPlatform(TritonlessPlatform):
+    _enum = PlatformEnum.OOT
+    device_name = "npu"
+    device_type = "npu"
+    dispatch_key = "PrivateUse1"
+    dist_backend = "hccl"
+    device_control_env_var = "ASCEND_RT_VISIBLE_DEVICES"
+    ray_device_key = "NPU"
+    ray_noset_device_env_vars = ["RAY_EXPERIMENTAL_NOSET_ASCEND_RT_VISIBLE_DEVICES"]
+    # vLLM compiles a few helpers even in eager mode, and Inductor would want Triton.
+    simple_compile_backend = "eager"
+
+    @classmethod
+    def register_triton_kernel_overrides(cls) -> None:
+        from platform_plugins.engine.other_device import stand_in_for_cuda
+
+        super().register_triton_kernel_overrides()
+        stand_in_for_cuda()
+
+    @classmethod
+    def known_holes(cls, vllm_config: "VllmConfig") -> set[str]:
+        return {"attention", "gemm"}
+
+    @classmethod
+    def prepare_worker(cls, vllm_config: "VllmConfig") -> None:
+        from ascend_plugin.layers import register_layers
+
+        super().prepare_worker(vllm_config)
+        register_layers()
+
+    @classmethod
+    def unsupported_features(cls, vllm_config: "VllmConfig") -> dict[str, object]:
+        model = vllm_config.model_config
+        return super().unsupported_features(vllm_config) | {
+            "torch.compile": vllm_config.compilation_config.mode,
+            "--use-fp64-gumbel": model.use_fp64_gumbel,
+            "--cpu-offload-gb": vllm_config.offload_config.uva.cpu_offload_gb,
+        }
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        super().check_and_update_config(vllm_config)
+        parallel = vllm_config.parallel_config
+        if parallel.worker_cls == "auto":
+            parallel.worker_cls = "ascend_plugin.worker.AscendWorker"
+        # torch-npu cannot be initialised again in a forked child.
+        os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+
+    @classmethod
+    def set_device(cls, device: torch.device) -> None:
+        torch_npu.npu.set_device(device)
+
+    @classmethod
+    def manual_seed_all(cls, seed: int) -> None:
+        torch_npu.npu.manual_seed_all(seed)
+
+    @classmethod
+    def get_device_name(cls, device_id: int = 0) -> str:
+        return str(torch_npu.npu.get_device_name(device_id))
+
+    @classmethod
+    def get_current_memory_usage(cls, device: torch.types.Device = None) -> float:
+        torch.accelerator.reset_peak_memory_stats(device)
+        return torch.accelerator.max_memory_allocated(device)
+
+    @classmethod
+    def get_punica_wrapper(cls) -> str:
+        """vLLM's LoRA operators for the CPU are plain torch, and run anywhere."""
+        return "vllm.lora.punica_wrapper.punica_cpu.PunicaWrapperCPU"
+
+    @classmethod
+    def support_hybrid_kv_cache(cls) -> bool:
+        return True

@@ -1,0 +1,20 @@
+"""Patches for an accelerator that is not CUDA's, where vLLM's GPU runner assumes it is.
+
+Delete each when vLLM's runner uses `torch.accelerator` throughout, or asks the platform.
+"""
+
+from contextlib import nullcontext
+from functools import partial
+
+import torch
+from vllm.v1.worker.gpu import buffer_utils
+
+
+def stand_in_for_cuda() -> None:
+    # The grammar's and the pipeline's side streams are made through torch.cuda.
+    torch.cuda.Stream = torch.Stream  # type: ignore[assignment, misc]
+    # A partial, since Dynamo refuses to register one function under two names.
+    torch.cuda.current_stream = partial(torch.accelerator.current_stream)  # type: ignore[assignment]
+    torch.cuda.stream = lambda stream: stream or nullcontext()  # type: ignore[assignment, return-value]
+    # vLLM takes pinned memory to mean that the device can read the host's.
+    buffer_utils.is_uva_available = lambda: False

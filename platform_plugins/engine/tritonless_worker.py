@@ -1,0 +1,20 @@
+"""vLLM's GPU worker, for a platform with no Triton and no graphs."""
+
+from vllm.utils.torch_utils import set_random_seed
+from vllm.v1.worker.gpu.warmup import warmup_kernels
+from vllm.v1.worker.gpu_worker import Worker
+from vllm.v1.worker.worker_base import CompilationTimes
+
+
+class TritonlessWorker(Worker):
+    def _validate_triton(self) -> None:
+        """The runner's kernels have been replaced, so it needs none."""
+
+    def compile_or_warm_up_model(self) -> CompilationTimes:
+        # Real prefill, decode and sampling steps: what cannot run fails before /health.
+        warmup_kernels(self.model_runner, self.execute_model, self.sample_tokens)
+        set_random_seed(self.model_config.seed)
+        return CompilationTimes(
+            language_model=self.compilation_config.compilation_time,
+            encoder=self.compilation_config.encoder_compilation_time,
+        )
