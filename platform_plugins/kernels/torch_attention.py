@@ -5,8 +5,9 @@ requests with the same number of queries and similar context lengths, so a decod
 step costs a few calls for each layer whatever the number of requests.
 
 A layer's cache is [num_blocks, num_kv_heads, block_size, 2 * head_size], K then V,
-with any strides. Only slots that hold a request's own tokens are ever read, so stale
-NaN elsewhere in the cache cannot reach an output.
+with any strides. Given a `value_cache` of the same shape and strides, it holds K alone,
+and the rows of both may be padded past the head. Only slots that hold a request's own
+tokens are ever read, so stale NaN elsewhere in the cache cannot reach an output.
 """
 
 from collections import defaultdict
@@ -15,6 +16,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
+from torch.nn.functional import pad
+
+from platform_plugins.kernels.attention_step import AttentionStep
 
 # Bounds a tile's fp32 scores and its fp32 copy of K and V, to about 16 MiB each.
 _TILE_ELEMENTS = 1 << 22
@@ -56,6 +60,28 @@ class AttentionPlan:
     """[num_written * num_kv_heads] rows of `_as_rows(kv_cache)`."""
 
 
+def plan_step(
+    step: AttentionStep,
+    kv_cache: torch.Tensor,
+    num_heads: int,
+    sliding_window: int | None,
+) -> AttentionPlan:
+    """The plan that every layer of this kind shares for the step."""
+    return step.planned(
+        (AttentionPlan, kv_cache.shape, kv_cache.stride(), num_heads, sliding_window),
+        lambda: plan_attention(
+            kv_cache,
+            step.block_table,
+            step.slot_mapping,
+            step.query_start_loc,
+            step.seq_lens,
+            num_heads,
+            sliding_window,
+            step.all_have_slots,
+        ),
+    )
+
+
 def plan_attention(
     kv_cache: torch.Tensor,
     block_table: torch.Tensor,
@@ -64,6 +90,7 @@ def plan_attention(
     seq_lens: Sequence[int],
     num_heads: int,
     sliding_window: int | None,
+    all_have_slots: bool = False,
 ) -> AttentionPlan:
     """Plans causal attention for every cache with this one's shape and strides."""
     _, num_kv_heads, block_size, row_size = kv_cache.shape
@@ -86,8 +113,7 @@ def plan_attention(
             for i in range(0, len(spans), batch)
         ]
 
-    has_slot = slot_mapping >= 0
-    written_tokens = None if has_slot.all() else has_slot.nonzero().squeeze(1)
+    written_tokens = None if all_have_slots else (slot_mapping >= 0).nonzero()[:, 0]
     slots = slot_mapping if written_tokens is None else slot_mapping[written_tokens]
     rows = _cache_rows(
         kv_cache, slots[:, None] // block_size, slots[:, None] % block_size
@@ -96,13 +122,23 @@ def plan_attention(
 
 
 def write_cache(
-    key: torch.Tensor, value: torch.Tensor, kv_cache: torch.Tensor, plan: AttentionPlan
+    key: torch.Tensor,
+    value: torch.Tensor,
+    kv_cache: torch.Tensor,
+    plan: AttentionPlan,
+    value_cache: torch.Tensor | None = None,
 ) -> None:
     """Stores [num_tokens, num_kv_heads, head_size] keys and values in their slots."""
-    entries = torch.cat((key, value), dim=-1).to(kv_cache.dtype)
-    if plan.written_tokens is not None:
-        entries = entries[plan.written_tokens]
-    _as_rows(kv_cache).index_copy_(0, plan.written_rows, entries.flatten(0, 1))
+    if value_cache is None:
+        writes = [(kv_cache, torch.cat((key, value), dim=-1))]
+    else:
+        padding = (0, kv_cache.shape[-1] - key.shape[-1])
+        writes = [(kv_cache, pad(key, padding)), (value_cache, pad(value, padding))]
+    for cache, entries in writes:
+        if plan.written_tokens is not None:
+            entries = entries[plan.written_tokens]
+        rows = entries.flatten(0, 1).to(cache.dtype)
+        _as_rows(cache).index_copy_(0, plan.written_rows, rows)
 
 
 def paged_attention(
@@ -115,6 +151,7 @@ def paged_attention(
     alibi_slopes: torch.Tensor | None = None,
     sinks: torch.Tensor | None = None,
     acc_dtype: torch.dtype = torch.float32,
+    value_cache: torch.Tensor | None = None,
 ) -> None:
     """query, output: [num_tokens, num_heads, head_size]. Others: [num_heads]."""
     _, num_heads, head_size = query.shape
@@ -128,7 +165,13 @@ def paged_attention(
 
         # Raw scores can pass 65504 with every input well inside float16's range.
         entries = cache.index_select(0, tile.cache_rows).to(acc_dtype)
-        keys, values = entries.view(batch, -1, 2 * head_size).split(head_size, dim=-1)
+        entries = entries.view(batch, -1, cache.shape[1])
+        if value_cache is None:
+            keys, values = entries.split(head_size, dim=-1)
+        else:
+            values = _as_rows(value_cache).index_select(0, tile.cache_rows)
+            values = values.to(acc_dtype).view_as(entries)[..., :head_size]
+            keys = entries[..., :head_size]
         queries = (
             query[tile.tokens].to(acc_dtype).view(num_spans, num_queries, num_heads, -1)
         )

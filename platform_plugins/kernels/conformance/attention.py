@@ -1,7 +1,7 @@
 """Runs the paged-attention cases on an implementation."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -10,6 +10,7 @@ from platform_plugins.kernels import torch_attention
 from platform_plugins.kernels.conformance.attention_cases import (
     CARD_CASES,
     CASES,
+    LOAD_CASES,
     Case,
     Requests,
 )
@@ -99,22 +100,28 @@ def make_check(
 
 
 def check_attention(
-    name: str,
+    kernel: str | Implementation,
     *,
     device: torch.device | str,
     dtype: torch.dtype,
     head_size: int,
     num_heads: int,
     num_kv_heads: int,
+    cases: Sequence[Case] = LOAD_CASES,
 ) -> str | None:
-    """Runs one small mixed batch in a layer's shape. Returns why it failed, if so."""
-    implementation = {item.name: item for item in (TRITON_PAGED, TORCH_PAGED)}[name]
-    requests = ((35, 40), (1, 130))
-    case = Case("load", requests, num_heads, num_kv_heads, head_size, stale=torch.nan)
-    check = make_check(implementation, case, dtype, torch.device(device), replay=False)
-    # While a model loads, new tensors default to its device and dtype.
-    with torch.device("cpu"):
-        return run_check(check).reason
+    """Runs small cases in a layer's shape. Returns why one failed, if so."""
+    if isinstance(kernel, str):
+        kernel = {item.name: item for item in (TRITON_PAGED, TORCH_PAGED)}[kernel]
+    for case in cases:
+        shaped = replace(
+            case, num_heads=num_heads, num_kv_heads=num_kv_heads, head_size=head_size
+        )
+        check = make_check(kernel, shaped, dtype, torch.device(device), replay=False)
+        # While a model loads, new tensors default to its device and dtype.
+        with torch.device("cpu"):
+            if reason := run_check(check).reason:
+                return reason
+    return None
 
 
 def _verify(

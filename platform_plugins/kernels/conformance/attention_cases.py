@@ -90,6 +90,9 @@ CASES = (
     Case("shorter than announced", _DECODE, max_query_len=512),
 )
 
+# Small enough to run in a layer's own shape while a model loads.
+LOAD_CASES = (Case("load", ((35, 40), (1, 130)), stale=_NAN),)
+
 # Llama 3 8B's heads, at sizes that fill a card and take too long without one.
 CARD_CASES = (
     Case("8B prefill", ((1024, 1024),), 32, 8, 128),

@@ -1,0 +1,1 @@
+"""Paged attention on CANN's fused operator. Only `backend` imports vLLM."""
