@@ -1,5 +1,7 @@
 """vLLM's GPU worker, for a platform with no Triton and no graphs."""
 
+from contextlib import AbstractContextManager, nullcontext
+
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker.gpu.warmup import warmup_kernels
 from vllm.v1.worker.gpu_worker import Worker
@@ -9,6 +11,10 @@ from vllm.v1.worker.worker_base import CompilationTimes
 class TritonlessWorker(Worker):
     def _validate_triton(self) -> None:
         """The runner's kernels have been replaced, so it needs none."""
+
+    def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[None]:
+        """The pools serve sleep mode, which these platforms refuse."""
+        return nullcontext()
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         # Real prefill, decode and sampling steps: what cannot run fails before /health.

@@ -6,6 +6,9 @@ Importing is two thirds of a small server's start-up, and the suite starts dozen
 import multiprocessing
 import os
 import sys
+from collections import defaultdict
+from multiprocessing import forkserver
+from unittest import mock
 
 _HEAVY_IMPORTS = [
     "vllm.entrypoints.cli.main",
@@ -17,16 +20,28 @@ _HEAVY_IMPORTS = [
     "vllm.v1.worker.gpu.model_runner",
     "vllm.model_executor.models.transformers",
 ]
+# Importing vLLM settles its platform, so each machine has a parent of its own.
+_parents = defaultdict(forkserver.ForkServer)
 
 
 class ForkedVllm:
-    """The part of `subprocess.Popen` that `Server` uses."""
+    """The part of `subprocess.Popen` that `Server` uses.
 
-    def __init__(self, arguments, env, log_path):
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(_HEAVY_IMPORTS)
-        self._process = context.Process(target=_run, args=(arguments, env, log_path))
-        self._process.start()
+    `machine` is the environment in which vLLM is imported.
+    """
+
+    def __init__(self, arguments, env, log_path, machine):
+        parent = _parents[tuple(machine.items())]
+        parent.set_forkserver_preload(_HEAVY_IMPORTS)
+        self._process = multiprocessing.get_context("forkserver").Process(
+            target=_run, args=(arguments, env, log_path)
+        )
+        connect = parent.connect_to_new_process
+        with (
+            mock.patch.dict(os.environ, machine),
+            mock.patch.object(forkserver, "connect_to_new_process", connect),
+        ):
+            self._process.start()
         self.pid = self._process.pid
 
     def poll(self):
@@ -45,8 +60,11 @@ def _run(arguments, env, log_path):
     sys.argv = ["vllm", *arguments]
 
     from vllm.entrypoints.cli.main import main
+    from vllm.model_executor.models import registry
     from vllm.utils import system_utils
 
+    # vLLM would import itself again in a subprocess, to look at the model's class.
+    registry._run_in_subprocess = lambda inspect: inspect()
     # An import asked whether CUDA exists, which torch counts as using it before a fork.
     system_utils.cuda_is_in_bad_fork = lambda: False
     main()

@@ -58,10 +58,9 @@ class Server:
         if PROBE[1] in flags:
             self._env["VLLM_SERVER_DEV_MODE"] = "1"
         self._command = [Path(sys.executable).with_name("vllm")] if fresh else None
-        if card == npu.CARD:
-            self._command = [sys.executable, "-m", "tests.support.npu"]
-            self._env = npu.ENVIRONMENT | self._env
-        elif card is not None:
+        self._machine = npu.ENVIRONMENT if card == npu.CARD else {}
+        self._env = self._machine | self._env
+        if card in cards.CARDS:
             self._command = [sys.executable, "-m", "tests.support.cards", card]
             self._env |= cards.ENVIRONMENT
         self._show_log = show_log
@@ -88,7 +87,7 @@ class Server:
 
     def _launch(self):
         if self._command is None:
-            return ForkedVllm(self._arguments, self._env, self._log.name)
+            return ForkedVllm(self._arguments, self._env, self._log.name, self._machine)
         env = {**os.environ, **self._env}
         paths = [env.get("PYTHONPATH"), str(REPOSITORY)]
         env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))

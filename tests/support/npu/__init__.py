@@ -13,9 +13,8 @@ DELAY_VARIABLE = "SIMULATED_NPU_DELAYS_LAUNCHES"
 
 CARD = "910b"
 ENVIRONMENT = {
-    "PYTHONPATH": str(SITE),
+    "PYTHONPATH": f"{SITE}:{Path(__file__).parents[3]}",
     "VLLM_PLATFORM_HARDWARE": "ascend",
-    "VLLM_WORKER_MULTIPROC_METHOD": "fork",  # saves importing everything again
     DELAY_VARIABLE: "1",
 }
 

@@ -7,8 +7,14 @@ import torch
 
 from tests.support.npu.memory import variable
 
-_visible = os.environ.get("ASCEND_RT_VISIBLE_DEVICES", "0,1,2,3,4,5,6,7")
-variable("device_count").value = len(_visible.split(","))
+
+def _find_cards():
+    visible = os.environ.get("ASCEND_RT_VISIBLE_DEVICES", "0,1,2,3,4,5,6,7")
+    variable("device_count").value = len(visible.split(","))
+
+
+_find_cards()
+os.register_at_fork(after_in_child=_find_cards)  # a forked worker opens them anew
 variable("total_bytes").value = 4 << 30
 
 synchronize = torch.accelerator.synchronize

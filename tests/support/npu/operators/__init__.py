@@ -10,7 +10,7 @@ from tests.support.npu import counts, launches
 from tests.support.npu.build import vendor_schemas
 from tests.support.npu.memory import on_host
 
-_SCHEMAS = {
+SCHEMAS = {
     name: name + rest
     for name, rest in re.findall(r"func: (\w+)(\(.*)", vendor_schemas())
 }
@@ -35,7 +35,7 @@ def operator(name, queued=False):
 
     def register(function):
         # The compiled library calls it `input`, so it can only be given by position.
-        _library.define(re.sub(r"\bself\b", "input", _SCHEMAS[name], count=1))
+        _library.define(re.sub(r"\bself\b", "input", SCHEMAS[name], count=1))
         packet = emulated[name] = getattr(torch.ops.npu, name)
         call = partial(_call, name, packet.default._schema, function, queued)
         _library.impl(name, call, "PrivateUse1")

@@ -16,3 +16,10 @@ torch.utils.generate_methods_for_privateuse1_backend()
 for _module in pkgutil.iter_modules(operators.__path__):
     importlib.import_module(f"{operators.__name__}.{_module.name}")
 globals().update(operators.emulated)
+
+
+def __getattr__(name):
+    """Any operator of the wheel can be imported, as Transformers does, but not run."""
+    if name not in operators.SCHEMAS:
+        raise AttributeError(name)
+    return lambda *args, **kwargs: operators.require(False, f"{name} is not emulated")
