@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch_npu
+from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.kv_cache_interface import (
     AttentionSpec,
@@ -21,6 +22,7 @@ from ascend_plugin.attention.backend import AscendAttentionBackend
 from ascend_plugin.attention.conformance import ASCEND_PAGED, CASES
 from ascend_plugin.attention.in_flight import InFlight
 from ascend_plugin.attention.layer import PagedAttention
+from platform_plugins.attention import check
 from platform_plugins.attention.step_builder import AttentionStepBuilder
 from platform_plugins.kernels.conformance import check_attention
 from platform_plugins.kernels.conformance.attention import TORCH_PAGED, make_check
@@ -47,6 +49,15 @@ def alter(monkeypatch, operator, change):
         return real(*args, **kwargs)
 
     monkeypatch.setattr(torch_npu, operator, altered)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def one_thread():
+    """On a busy machine, threads that wait for each other make small ops crawl."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
 
 
 @pytest.fixture
@@ -302,6 +313,25 @@ def test_a_prompt_in_chunks_on_vllms_cache(layout, warnings, delayed_launches):
         step = attend.step([[3, 1, 2]], [(end - start, end)])
         assert_attends(attend(step, prompt[start:end]), prompt[:end])
     assert bool(warnings) == (layout is not KVCacheLayout.LHBNC)
+
+
+@pytest.mark.parametrize("slopes", [None, [0.0] * 4])
+def test_a_layer_that_shares_a_cache_only_reads_it(monkeypatch, slopes):
+    monkeypatch.setattr(check, "current_platform", SimpleNamespace(device_type="npu"))
+    with NPU, set_default_torch_dtype(torch.float16):  # as while a model loads
+        owner, sharer = (
+            AscendAttentionBackend.get_impl_cls()(
+                4, 80, 0.1, 2, slopes, None, "auto", None, "decoder", target
+            )
+            for target in (None, "owner")
+        )
+    attend, prompt = Layer(2), tokens(9)
+    step = attend.step([[1]], [(9, 9)])
+    query, key, value = prompt.to(NPU).split([4, 2, 2], dim=1)
+    for impl, entries in ((owner, (key, value)), (sharer, (value, key))):
+        output = torch.empty(query.shape, dtype=query.dtype, device=NPU)
+        impl.forward(None, query, *entries, attend.cache, step, output)
+        assert_attends(output, prompt)
 
 
 def test_shared_prefixes_may_add_up_to_more_than_the_cache():
