@@ -8,9 +8,13 @@ from contextlib import redirect_stdout
 from typing import Any
 
 from platform_plugins import __version__
+from platform_plugins.cli import torch_probe
 from platform_plugins.engine.compat import installed_version
-from platform_plugins.engine.selection import detect, select
-from platform_plugins.hardware import Hardware, discover
+from platform_plugins.engine.selection import Selection, detect, select
+from platform_plugins.hardware import Hardware, Software, discover
+from platform_plugins.log import get_logger
+
+logger = get_logger(__name__)
 
 _PACKAGES = ("vllm", "torch", "triton", "transformers", "xgrammar")
 _KERNEL_LISTS = {
@@ -33,7 +37,14 @@ def run(args: argparse.Namespace) -> int:
 
 
 def collect() -> dict[str, Any]:
-    selection = select()
+    installed = discover()
+    software = [_software(item) for item in installed.values()]
+    # Selecting imports torch, which a vendor's broken install can turn into an abort.
+    torch_problem = (
+        " ".join(item.torch_problem for item in software if item.torch_problem)
+        or torch_probe.import_failure()
+    )
+    selection = Selection(torch_problem, refused=True) if torch_problem else select()
     return {
         "selected": selection.hardware.name if selection.hardware else None,
         "reason": selection.reason,
@@ -42,8 +53,12 @@ def collect() -> dict[str, Any]:
             "vllm-platform-plugins": __version__,
             "python": platform.python_version(),
             **{name: installed_version(name) for name in _PACKAGES},
+            **{name: v for item in software for name, v in item.versions.items()},
         },
-        "hardware": {name: _describe(item) for name, item in discover().items()},
+        "hardware": {
+            name: _describe(item, torch_imports=not torch_problem)
+            for name, item in installed.items()
+        },
     }
 
 
@@ -68,11 +83,23 @@ def render(report: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def _describe(hardware: Hardware) -> dict[str, Any]:
-    detection = detect(hardware)
+def _software(hardware: Hardware) -> Software:
+    try:
+        return hardware.software() if hardware.software else Software({})
+    except Exception:
+        # The rest of the report is most needed on a machine that is this broken.
+        logger.exception("Reading the software of %s failed.", hardware.name)
+        return Software({})
+
+
+def _describe(hardware: Hardware, torch_imports: bool) -> dict[str, Any]:
+    presence, reason = "unknown", "torch cannot be imported"
+    if torch_imports or hardware.software:
+        detection = detect(hardware)
+        presence, reason = detection.presence.value, detection.reason
     return {
-        "presence": detection.presence.value,
-        "reason": detection.reason,
+        "presence": presence,
+        "reason": reason,
         "platform": hardware.platform,
         "attention_backends": [kernel.name for kernel in hardware.attention_backends],
         "quantized_gemms": [kernel.name for kernel in hardware.quantized_gemms],
