@@ -109,8 +109,11 @@ def _verify(
     inputs = build_inputs(case, dtype, device)
     launch = partial(_run, gemm_class(on_device, dtype), case, inputs)
     output = launch()
-    error = _compare(output, reference(case, weight, inputs), case, dtype)
-    if not torch.equal(_bits(output), _bits(launch())):
+    expected = reference(case, weight, inputs)
+    error = _compare(output, expected, case, dtype)
+    if not gemm_class.repeats_exactly:
+        error = max(error, _compare(launch(), expected, case, dtype))
+    elif not torch.equal(_bits(output), _bits(launch())):
         raise Mismatch("a second run gave other bits")
     if replay and case.num_tokens:
         outputs = []

@@ -16,6 +16,9 @@ class QuantizedGemm(torch.nn.Module, ABC):
     they never read from the device, so that a graph can capture them.
     """
 
+    repeats_exactly = True
+    """False where a vendor documents that its sums come in no fixed order."""
+
     def __init__(self, weight: PackedWeight, dtype: torch.dtype) -> None:
         """`dtype` is that of the activations."""
         super().__init__()

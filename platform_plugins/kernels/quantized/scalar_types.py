@@ -11,6 +11,7 @@ import torch
 from platform_plugins.kernels.quantized.fields import (
     bit_fields,
     half_at,
+    read_as,
     scale_groups,
     table,
 )
@@ -120,7 +121,8 @@ def _q5_k(b: torch.Tensor) -> Factors:
 
 def _q6_k(b: torch.Tensor) -> Factors:
     codes = bit_fields(b[:, :128], 4, 64) | bit_fields(b[:, 128:192], 2, 32) << 4
-    return Factors(codes, half_at(b, 208), zero=32, steps=b[:, 192:208].to(torch.int8))
+    steps = read_as(b[:, 192:208], torch.int8)  # a cast need not wrap on every device
+    return Factors(codes, half_at(b, 208), zero=32, steps=steps)
 
 
 def _iq4_nl(b: torch.Tensor) -> Factors:
