@@ -1,6 +1,7 @@
 """Huawei Ascend 910B (Atlas A2), on torch-npu."""
 
 from ascend_plugin.detection import detect
+from ascend_plugin.software import describe
 from platform_plugins.core_kernels import PORTABLE_GEMM, TORCH_ATTENTION
 from platform_plugins.hardware import Hardware, Kernel
 
@@ -16,5 +17,6 @@ HARDWARE = Hardware(
     ),
     quantized_gemms=(Kernel("ascend", "ascend_plugin.gemm.AscendGemm"), PORTABLE_GEMM),
     fp32_reductions=("attention", "gemm", "allreduce", "logits"),
+    software=describe,
     selftest="ascend_plugin.selftest",
 )

@@ -42,6 +42,10 @@ class AscendPlatform(TritonlessPlatform):
 
         super().prepare_worker(vllm_config)
         register_layers()
+        if "gemm" in cls.reductions(vllm_config).asked:
+            # Not by default: the vendor documents neither its gain nor its cost.
+            npu = torch_npu.npu
+            npu.matmul.cube_math_type = npu.CubeMathType.USE_FP32_ADD
 
     @classmethod
     def unsupported_features(cls, vllm_config: "VllmConfig") -> dict[str, object]:

@@ -9,6 +9,7 @@ from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 from vllm.v1.worker.utils import request_memory
 
+from ascend_plugin.attention.in_flight import MAX_HELD_BYTES
 from ascend_plugin.startup import check_device
 from platform_plugins.engine.tritonless_worker import TritonlessWorker
 
@@ -32,6 +33,13 @@ class AscendWorker(TritonlessWorker):
         self.init_snapshot = MemorySnapshot(device=self.device)
         self.requested_memory = request_memory(self.init_snapshot, self.cache_config)
         self._init_workspace_and_model_runner()
+
+    def determine_available_memory(self) -> int:
+        available: int = super().determine_available_memory()
+        if self.cache_config.kv_cache_memory_bytes:
+            return available
+        # The profiling runs no attention. As much again is for the operator's workspace.
+        return available - 2 * MAX_HELD_BYTES
 
     def _visible_index(self) -> int:
         parallel = self.parallel_config

@@ -1,5 +1,6 @@
 """vLLM's GPU worker, for a platform with no Triton and no graphs."""
 
+import gc
 from contextlib import AbstractContextManager, nullcontext
 
 from vllm.utils.torch_utils import set_random_seed
@@ -15,6 +16,11 @@ class TritonlessWorker(Worker):
     def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[None]:
         """The pools serve sleep mode, which these platforms refuse."""
         return nullcontext()
+
+    def _init_workspace_and_model_runner(self) -> None:
+        # vLLM collects garbage many times while loading, a second each with its imports.
+        gc.freeze()
+        super()._init_workspace_and_model_runner()
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         # Real prefill, decode and sampling steps: what cannot run fails before /health.

@@ -19,7 +19,7 @@ from tests.support.quantize import Scheme, write_quantized
 from tests.support.server import PROBE, Server, startup_error
 
 full = pytest.mark.full
-SMALL = ("--gpu-memory-utilization", 0.1, "--max-num-seqs", 16)
+SMALL = ("--gpu-memory-utilization", 0.17, "--max-num-seqs", 16)
 HALF = ("--dtype", "float16")
 PROMPTS = [random_prompt(length, seed=length) for length in (1, 20, 300)]
 LONG_PROMPT = random_prompt(4200, seed=0)
@@ -30,9 +30,9 @@ def serve(model, *flags, **options):
     return Server(model, *SMALL, *flags, card=npu.CARD, **options)
 
 
-def check(server, reference=None, dtype="float16", prompts=PROMPTS):
+def check(server, reference=None, dtype="float16", prompts=PROMPTS, tolerance=None):
     for choice in server.complete_together(prompts, 6, logprobs=0, ignore_eos=True):
-        assert_greedy(reference or server.model, choice, dtype)
+        assert_greedy(reference or server.model, choice, dtype, tolerance)
 
 
 def wide_heads(checkpoints, architecture):
@@ -69,7 +69,8 @@ class TestAwqExperts:
             yield server
 
     def test_it_matches_transformers_on_the_vendors_operators(self, server, folders):
-        check(server, folders[1])
+        # Rounding can tip a near tie between two experts.
+        check(server, folders[1], tolerance=0.2)
         assert "Using ASCEND_PAGED for attention" in server.log
         assert "Using ascend for int4 weights" in server.log
 
@@ -112,8 +113,7 @@ def test_a_dense_model_with_a_long_prompt_whole(checkpoints, dtype):
         check(server, dtype=dtype)
         steps = steps_of(server, lambda: check(server, None, dtype, [LONG_PROMPT]))
     assert 6 <= len(steps) <= 7  # async scheduling may run one step too many
-    for name in ("npu_add_rms_norm", "npu_rms_norm", "npu_swiglu"):
-        assert steps[0].get(name) or name == "npu_add_rms_norm"
+    assert steps[0].keys() >= {"npu_rms_norm", "npu_rotary_mul", "npu_swiglu"}
 
 
 @full

@@ -72,7 +72,9 @@ def test_it_installs_in_order_and_nothing_can_bring_cuda_torch(environment):
     assert result.returncode == 0, result.stderr
     calls, devices = zip(*environment.calls(), strict=True)
     torch, torch_npu, _tools, vllm, requirements, ours, cleanup = calls
-    assert torch == ["install", "--no-deps", "--index-url", INDEX[1], TORCH]
+    assert torch[:-1] == ["install", "--no-deps", "--index-url", INDEX[1], TORCH]
+    assert torch[-1].startswith("torchvision==")
+    assert torch[-1].endswith("+cpu")
     assert torch_npu == ["install", TORCH, "torch-npu==2.14.0"]
     assert {"--no-deps", "--no-build-isolation", "--no-binary"} < set(vllm)
     assert vllm[-1].startswith("vllm=={}.{}.".format(*SUPPORTED_VLLM))

@@ -3,6 +3,7 @@
 Importing is two thirds of a small server's start-up, and the suite starts dozens.
 """
 
+import gc
 import multiprocessing
 import os
 import sys
@@ -53,6 +54,9 @@ class ForkedVllm:
 
 def _run(arguments, env, log_path):
     os.setsid()
+    # A collection would touch, and so copy, every page that came from the parent.
+    gc.freeze()
+    gc.unfreeze = lambda: None
     log = os.open(log_path, os.O_WRONLY | os.O_APPEND)
     os.dup2(log, 1)
     os.dup2(log, 2)

@@ -32,7 +32,7 @@ def assert_greedy(path, choice, dtype, tolerance=None):
     logits = reference_logits(path, choice.prompt_token_ids, choice.token_ids)
     logprobs = logits.log_softmax(-1)
     chosen = logprobs.gather(1, torch.tensor(choice.token_ids)[:, None])[:, 0]
-    assert (logprobs.amax(-1) - chosen).max() <= tolerance
+    assert (logprobs.amax(-1) - chosen).max() <= tolerance, choice.token_ids
     if choice.logprobs is not None:
         served = torch.tensor(choice.logprobs.token_logprobs)
-        assert (served - chosen).abs().max() <= tolerance
+        assert (served - chosen).abs().max() <= tolerance, served - chosen

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -53,6 +54,8 @@ class Server:
         self._env = {
             "VLLM_NO_USAGE_STATS": "1",
             "VLLM_HOST_IP": "127.0.0.1",
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # keeps Ray on the loopback
             **(env or {}),
         }
         if PROBE[1] in flags:
@@ -82,7 +85,8 @@ class Server:
 
     def __exit__(self, *_):
         if self._show_log:
-            print(self.log[-20_000:])  # pytest shows it if the test failed
+            # pytest shows it if the test failed
+            print(re.sub(".* Route: /.*\n", "", self.log)[-20_000:])
         self._stop()
 
     def _launch(self):

@@ -15,6 +15,7 @@ CARD = "910b"
 ENVIRONMENT = {
     "PYTHONPATH": f"{SITE}:{Path(__file__).parents[3]}",
     "VLLM_PLATFORM_HARDWARE": "ascend",
+    "OMP_NUM_THREADS": "1",  # its operators are too small to share
     DELAY_VARIABLE: "1",
 }
 

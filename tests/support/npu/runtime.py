@@ -27,8 +27,9 @@ max_memory_allocated = torch.accelerator.max_memory_allocated
 reset_peak_memory_stats = torch.accelerator.reset_peak_memory_stats
 empty_cache = torch.accelerator.empty_cache
 
-matmul = SimpleNamespace(allow_hf32=False)
-conv = SimpleNamespace(allow_hf32=True)
+# Accepted, with no effect: the simulated matmuls always sum in fp32.
+matmul = SimpleNamespace(cube_math_type=None)
+CubeMathType = SimpleNamespace(USE_FP32_ADD=4)
 utils = SimpleNamespace(
     is_support_inf_nan=lambda: os.environ.get("INF_NAN_MODE_FORCE_DISABLE") != "1"
 )
