@@ -38,7 +38,7 @@ class AscendWorker(TritonlessWorker):
         available: int = super().determine_available_memory()
         if self.cache_config.kv_cache_memory_bytes:
             return available
-        # The profiling runs no attention. As much again is for the operator's workspace.
+        # The profiling runs no attention, whose held tensors and workspace need room.
         return available - 2 * MAX_HELD_BYTES
 
     def _visible_index(self) -> int:

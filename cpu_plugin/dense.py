@@ -25,6 +25,10 @@ class DenseGemm(ABC):
     @abstractmethod
     def __call__(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor: ...
 
+    def scale_rows(self, factors: torch.Tensor) -> bool:
+        """Multiplies the weight's rows by float32 factors, if it can do so exactly."""
+        return False
+
 
 class OneDnnGemm(DenseGemm):
     def __init__(self, weight: torch.Tensor) -> None:
@@ -46,14 +50,15 @@ class FbgemmGemm(DenseGemm):
     """Keeps the weight in float16 and widens it in registers."""
 
     def __init__(self, weight: torch.Tensor) -> None:
-        self._unscale = 1.0
+        self._factors: torch.Tensor | None = None
         wide = weight.float()
         if weight.dtype == torch.bfloat16:
             # With its peak moved to the top of float16's range, a bfloat16 weight is
             # exact down to 2^-31 of that peak.
             exponent = math.frexp(wide.abs().max().item())[1]
-            self._unscale = 2.0 ** max(exponent - 15, -100)
-            wide = wide / self._unscale
+            unscale = 2.0 ** max(exponent - 15, -100)
+            self._factors = torch.tensor(unscale, dtype=torch.float32)
+            wide = wide / unscale
         self._packed = torch.ops.quantized.linear_prepack_fp16(wide, None)
 
     @staticmethod
@@ -68,11 +73,16 @@ class FbgemmGemm(DenseGemm):
 
     def __call__(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         sums = torch.ops.quantized.linear_dynamic_fp16(x.float(), self._packed)
-        if self._unscale != 1.0:
-            sums *= self._unscale
+        if self._factors is not None:
+            sums *= self._factors
         if bias is not None:
             sums += bias
         return sums.to(x.dtype)
+
+    def scale_rows(self, factors: torch.Tensor) -> bool:
+        # On the fp32 sums, where no weight can turn subnormal.
+        self._factors = factors if self._factors is None else self._factors * factors
+        return True
 
 
 class PortableGemm(DenseGemm):

@@ -43,6 +43,7 @@ def _prepare_layer(vllm_config: VllmConfig, layer: Any, remove_weight: bool) -> 
         layer.cpu_linear = F.linear
         return
     gemm = _choose(weight, vllm_config)(weight)
+    layer.scale_rows = gemm.scale_rows  # for headroom
     if vllm_config.compilation_config.mode == CompilationMode.NONE:
         layer.cpu_linear = lambda x, _weight, bias: gemm(x, bias)
     else:

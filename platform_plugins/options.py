@@ -1,6 +1,7 @@
 """The options under `--additional-config '{"platform_plugins": {...}}'`."""
 
 import difflib
+import json
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -11,6 +12,8 @@ from platform_plugins.spelling import suggest
 CONFIG_KEY = "platform_plugins"
 
 REDUCTIONS = ("attention", "gemm", "allreduce", "logits", "state")
+# Further down, ordinary values would lose their digits to float16's subnormals.
+MAX_HEADROOM_SHIFT = 14
 
 
 class OptionError(ValueError):
@@ -25,6 +28,19 @@ class Options(BaseModel):
         description="'observe' logs and counts what the guards would do, and "
         "changes nothing. 'off' turns every guard off.",
     )
+    preflight: bool = Field(
+        default=True,
+        description="Refuse weights that are missing or not finite, at start-up.",
+    )
+    headroom: bool = Field(
+        default=True,
+        description="Rescale a model whose activations would overflow float16.",
+    )
+    headroom_factors: dict[str, int] = Field(
+        default={},
+        description="Fixes headroom's factors, as a JSON object that another replica "
+        "logged.",
+    )
     sentinel: bool = Field(
         default=True,
         description="Never emit a token drawn from logits that are NaN, +inf or "
@@ -32,7 +48,8 @@ class Options(BaseModel):
     )
     recovery: bool = Field(
         default=True,
-        description="Recompute a request that the sentinel flags before failing it.",
+        description="Recompute, trace and try to cure a request that the sentinel "
+        "flags before failing it.",
     )
     fp32_reduce: tuple[str, ...] = Field(
         default=("auto",),
@@ -67,6 +84,25 @@ class Options(BaseModel):
             raise ValueError("'none' contradicts 'auto' and 'all'")
         # Sorted, so that the same choice always gives the same compile cache key.
         return tuple(sorted(names or {"none"}))
+
+    @field_validator("headroom_factors", mode="before")
+    @classmethod
+    def _parse_factors(cls, value: object) -> object:
+        return json.loads(value) if isinstance(value, str) else value
+
+    @field_validator("headroom_factors")
+    @classmethod
+    def _check_factors(cls, factors: dict[str, int]) -> dict[str, int]:
+        for site, factor in factors.items():
+            if not 1 <= factor <= 2**MAX_HEADROOM_SHIFT or factor.bit_count() != 1:
+                raise ValueError(
+                    f"{site!r} needs a power of two from 1 to {2**MAX_HEADROOM_SHIFT}"
+                )
+        return dict(sorted(factors.items()))
+
+    @property
+    def headroom_shifts(self) -> dict[str, int]:
+        return {site: n.bit_length() - 1 for site, n in self.headroom_factors.items()}
 
     @property
     def enforcing(self) -> bool:

@@ -7,7 +7,7 @@ from importlib import import_module
 
 from platform_plugins import __version__
 
-_COMMANDS = ("info", "selftest")
+_COMMANDS = ("info", "doctor", "selftest")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

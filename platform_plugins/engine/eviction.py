@@ -1,28 +1,55 @@
-"""Takes a faulty request's blocks out of the prefix cache."""
+"""Takes a faulty request's blocks out of the prefix cache, and has them zeroed."""
+
+from weakref import WeakKeyDictionary
 
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.request import Request
 
 
-def evict_request_blocks(
-    manager: KVCacheManager, request: Request
-) -> tuple[set[int], set[int]]:
-    """Returns the ids of the evicted blocks, and of those that are safe to zero.
+class Scrubber:
+    """Zeroing a block that another request holds would give it wrong text and no flag.
+    If that block is bad, its other holders flag too, and the last one has it zeroed."""
 
-    Zeroing a block that another request holds would give it wrong text and no flag.
-    If that block is bad, its other holders flag too, and the last one has it zeroed.
-    """
-    pool = manager.block_pool
-    groups = manager.get_blocks(request.request_id).blocks
-    held = {block.block_id for group in groups for block in group if not block.is_null}
-    pool.evict_blocks(held)
+    def __init__(self, manager: KVCacheManager) -> None:
+        self._manager = manager
+        self._dirty: set[int] = set()
+        self._followed: WeakKeyDictionary[Request, set[int]] = WeakKeyDictionary()
 
-    # Blocks that it gave up, to preemption or a sliding window, are still cached.
-    evicted = set(held)
-    for block_hash in request.block_hashes:
-        for group_id in range(len(groups)):
-            while cached := pool.get_cached_block(block_hash, [group_id]):
-                evicted.add(cached[0].block_id)
-                pool.evict_blocks({cached[0].block_id})
+    def evict(self, request: Request) -> int:
+        """Returns how many blocks."""
+        pool = self._manager.block_pool
+        held = self._held(request)
+        pool.evict_blocks(held)
 
-    return evicted, {i for i in evicted if pool.blocks[i].ref_cnt == int(i in held)}
+        # Blocks that it gave up, to preemption or a sliding window, are still cached.
+        evicted = set(held)
+        for block_hash in request.block_hashes:
+            for group_id in range(self._manager.num_kv_cache_groups):
+                while cached := pool.get_cached_block(block_hash, [group_id]):
+                    evicted.add(cached[0].block_id)
+                    pool.evict_blocks({cached[0].block_id})
+
+        self._dirty |= {i for i in evicted if pool.blocks[i].ref_cnt == int(i in held)}
+        # Block tables are padded with this one, which some kernels read.
+        self._dirty.add(pool.null_block.block_id)
+        return len(evicted)
+
+    def follow(self, request: Request) -> None:
+        """Also zeroes every block that the request is given from now on, since a kernel
+        may read its unused slots. The request must take none from the prefix cache."""
+        self._followed[request] = set()
+
+    def take(self) -> set[int]:
+        """The blocks to zero before the step that has just been scheduled."""
+        for request, zeroed in list(self._followed.items()):
+            if request.is_finished() or request.prefix_cache_hit_limit != 0:
+                del self._followed[request]
+                continue
+            held = self._followed[request] = self._held(request)
+            self._dirty |= held - zeroed
+        dirty, self._dirty = self._dirty, set()
+        return dirty
+
+    def _held(self, request: Request) -> set[int]:
+        groups = self._manager.get_blocks(request.request_id).blocks
+        return {b.block_id for group in groups for b in group if not b.is_null}

@@ -31,6 +31,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         )
 
     add("guards", _SetOption, metavar="{on,observe,off}")
+    add("preflight", _SwitchOption)
+    add("headroom", _SwitchOption)
+    add("headroom_factors", _SetOption, metavar="JSON")
     add("sentinel", _SwitchOption)
     add("recovery", _SwitchOption)
     add("fp32_reduce", _SetOption, nargs="+", metavar="NAME")

@@ -41,7 +41,19 @@ EVICTED = Metric(
 RECOMPUTED = Metric(
     "vllm:guard_recomputations", "Times that a flagged request was computed again."
 )
-METRICS = (FLAGGED, FAILED, EVICTED, RECOMPUTED)
+TRACED = Metric(
+    "vllm:guard_traces", "Times that a fault was traced to its first bad value."
+)
+RESCALED = Metric(
+    "vllm:guard_headroom_rescales",
+    "Sites that headroom rescaled, at load or to cure a request.",
+    ("calibration", "request"),
+)
+PREFLIGHT = Metric(
+    "vllm:guard_preflight_findings",
+    "Faults in the weights that preflight would have refused, in observe mode.",
+)
+METRICS = (FLAGGED, FAILED, EVICTED, RECOMPUTED, TRACED, RESCALED, PREFLIGHT)
 
 
 class GuardCounts:

@@ -1,6 +1,6 @@
 """Patches for an accelerator that is not CUDA's, where vLLM's GPU runner assumes it is.
 
-Delete each when vLLM's runner uses `torch.accelerator` throughout, or asks the platform.
+Delete each when the runner uses `torch.accelerator` throughout, or asks the platform.
 """
 
 from contextlib import nullcontext

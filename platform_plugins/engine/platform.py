@@ -40,6 +40,7 @@ class PluginPlatform(Platform):
     def activate(cls) -> None:
         """Registers our parts with vLLM. Runs once in each process."""
         from platform_plugins.engine.byte_order_mark import accept_byte_order_marks
+        from platform_plugins.engine.float16 import defer_float16_refusal
         from platform_plugins.engine.gguf import register_gguf
         from platform_plugins.engine.patches import install_guards
         from platform_plugins.engine.quantization import read_settings_with_configs
@@ -49,6 +50,7 @@ class PluginPlatform(Platform):
         read_settings_with_configs()
         accept_byte_order_marks()
         register_gguf()
+        defer_float16_refusal()
         install_guards()
 
     @classmethod
@@ -68,8 +70,10 @@ class PluginPlatform(Platform):
             resolved = read_options(given).model_dump(mode="json")
             vllm_config.additional_config = {**given, CONFIG_KEY: resolved}
         if vllm_config.model_config is not None:
+            from platform_plugins.engine.float16 import refuse_float16_without_headroom
             from platform_plugins.engine.reductions import configure_reductions
 
+            refuse_float16_without_headroom(vllm_config)
             check_gemm_name(cls.hardware(), read_options(given).gemm_kernel)
             configure_reductions(vllm_config, cls.reductions(vllm_config))
 

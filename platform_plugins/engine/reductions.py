@@ -9,7 +9,7 @@ from vllm.distributed.device_communicators.base_device_communicator import (
 )
 from vllm.distributed.parallel_state import get_tp_group
 
-from platform_plugins.engine.mixing import mix_into
+from platform_plugins.mixing import mix_into
 from platform_plugins.options import OptionError
 from platform_plugins.reductions import Reductions
 

@@ -1,17 +1,25 @@
 """The guards' part in vLLM's model runner."""
 
+from functools import partial
 from typing import Any
 
 import vllm.envs
 from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.sample.sampler import Sampler
+from vllm.v1.worker.gpu_worker import Worker
 
-from platform_plugins.engine.mixing import mix_into
+from platform_plugins.engine.diagnosis import Diagnostician, ReportingOutput
+from platform_plugins.engine.headroom import HeadroomGuard
+from platform_plugins.engine.held_model import HeldModel
+from platform_plugins.engine.preflight import preflight
 from platform_plugins.engine.sampler import watch_samplers
-from platform_plugins.engine.scheduler import GuardedScheduler
+from platform_plugins.engine.scheduler import ORDERS, GuardedScheduler
+from platform_plugins.guards.recovery import Report
 from platform_plugins.log import get_logger
-from platform_plugins.options import read_options
+from platform_plugins.mixing import mix_into
+from platform_plugins.options import Options, read_options
 
 logger = get_logger(__name__)
 
@@ -20,6 +28,8 @@ def guard_runner(worker: Any) -> None:
     runner = getattr(worker, "model_runner", None)
     if isinstance(runner, GPUModelRunner):
         mix_into(runner, GuardedRunner)
+        if isinstance(worker, Worker):
+            mix_into(worker, GuardedWorker)
     else:
         logger.warning(
             "The guards are off: %s does not use vLLM's GPU model runner.",
@@ -27,10 +37,65 @@ def guard_runner(worker: Any) -> None:
         )
 
 
+class GuardedWorker(Worker):
+    """Weights go in and out as the checkpoint has them, never rescaled."""
+
+    def reload_weights(self, *args: Any, **kwargs: Any) -> None:
+        with self.model_runner.headroom.lifted():
+            super().reload_weights(*args, **kwargs)
+
+    def start_weight_update(self) -> None:
+        super().start_weight_update()
+        self.model_runner.headroom.lift()
+
+    def _end_weight_update(self, refresh: bool) -> None:
+        super()._end_weight_update(refresh)
+        self.model_runner.headroom.reapply()
+
+    def save_sharded_state(self, *args: Any, **kwargs: Any) -> None:
+        self.model_runner.headroom.refuse_saving()
+        super().save_sharded_state(*args, **kwargs)
+
+    def save_tensorized_model(self, *args: Any, **kwargs: Any) -> None:
+        self.model_runner.headroom.refuse_saving()
+        super().save_tensorized_model(*args, **kwargs)
+
+
 class GuardedRunner(GPUModelRunner):
     def load_model(self, *args: Any, **kwargs: Any) -> None:
-        super().load_model(*args, **kwargs)
         options = read_options(self.vllm_config.additional_config)
+        with preflight(options) as findings:
+            super().load_model(*args, **kwargs)
+        model = HeldModel(self)
+        self.headroom = HeadroomGuard(self.vllm_config, model)
+        self.headroom.start()
+        self._diagnostician = Diagnostician(model, self.headroom)
+        self._report = Report(
+            preflight_findings=len(findings), headroom_sites=len(self.headroom.planned)
+        )
+        self._start_sentinel(options)
+
+    def execute_model(
+        self, scheduler_output: SchedulerOutput, *args: Any, **kwargs: Any
+    ) -> Any:
+        self._diagnostician.forget(scheduler_output.finished_req_ids)
+        step = partial(super().execute_model, scheduler_output, *args, **kwargs)
+        if (orders := getattr(scheduler_output, ORDERS, None)) is None:
+            return step()
+        if orders.diagnose is None:
+            with self._diagnostician.tracing(orders.trace):
+                return step()
+        output = step()
+        report, self._report = self._report, Report()
+        for request_id in orders.diagnose:
+            report.diagnoses[request_id] = self._diagnostician.diagnose(request_id)
+        return ReportingOutput.of(output, report)
+
+    def prepare_inputs(self, *args: Any, **kwargs: Any) -> InputBatch:
+        batch = self._diagnostician.batch = super().prepare_inputs(*args, **kwargs)
+        return batch
+
+    def _start_sentinel(self, options: Options) -> None:
         if self.sampler is None:  # a pooling model, or not the last pipeline stage
             return
         if not options.runs("sentinel"):

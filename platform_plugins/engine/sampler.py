@@ -14,8 +14,8 @@ from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
 from vllm.v1.worker.gpu.structured_outputs import StructuredOutputsWorker
 
-from platform_plugins.engine.mixing import mix_into
 from platform_plugins.kernels.row_scan import first_emitted_flag, pack_flags, scan_rows
+from platform_plugins.mixing import mix_into
 
 
 def watch_samplers(runner: GPUModelRunner, blank: bool) -> None:

@@ -1,11 +1,13 @@
 """The guards' part in vLLM's scheduler: acting on the sentinel's flags."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
+from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
 from vllm.outputs import RequestError
+from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
@@ -14,14 +16,19 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 
 from platform_plugins.engine import metrics
-from platform_plugins.engine.eviction import evict_request_blocks
-from platform_plugins.engine.mixing import mixed
-from platform_plugins.guards.recovery import Retries
+from platform_plugins.engine.eviction import Scrubber
+from platform_plugins.guards.recovery import Hopeless, Orders, Report, Retries
 from platform_plugins.guards.sentinel import Fault
+from platform_plugins.guards.tracing import replaced
 from platform_plugins.log import get_logger
+from platform_plugins.mixing import mixed
 from platform_plugins.options import read_options
 
 logger = get_logger(__name__)
+
+# The attribute of a SchedulerOutput that carries our `Orders` to the workers.
+ORDERS = "platform_plugins_orders"
+_NO_ORDERS = Orders()
 
 
 def guarded_scheduler(chosen: type) -> type:
@@ -34,26 +41,58 @@ class GuardedScheduler(Scheduler):
         super().__init__(*args, **kwargs)
         self._options = read_options(self.vllm_config.additional_config)
         self._guard_counts = metrics.GuardCounts()
-        self._blocks_to_scrub: set[int] = set()
+        self._scrubber = Scrubber(self.kv_cache_manager)
         self._observed: WeakSet[Request] = WeakSet()
         self._retries: WeakKeyDictionary[Request, Retries] = WeakKeyDictionary()
+        self._hopeless = Hopeless()
+        self._undiagnosed: dict[str, Fault] = {}
+        # The first report brings the counts of what the guards did at load.
+        self._wants_report = self._options.guards != "off"
+        self._awaits_report = False
+
+    def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
+        if self._wants_report or self._awaits_report:
+            return self._schedule_nothing(*args, **kwargs)
+        output = super().schedule(*args, **kwargs)
+        traced = frozenset(
+            request.request_id
+            for request, retries in self._retries.items()
+            if request.num_tokens < retries.traced_until
+            and request.request_id in output.num_scheduled_tokens
+        )
+        if traced:
+            setattr(output, ORDERS, Orders(trace=traced))
+        return output
+
+    def _schedule_nothing(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
+        """A cure can outdate the cache, so no step may follow it before its report."""
+        with replaced(self, "_pause_state", PauseState.PAUSED_ALL):
+            output = super().schedule(*args, **kwargs)
+        if not self._awaits_report:
+            setattr(output, ORDERS, Orders(diagnose=tuple(self._undiagnosed)))
+            self._wants_report, self._awaits_report = False, True
+        return output
 
     def update_from_output(
         self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
     ) -> dict[int, EngineCoreOutputs]:
         # This comes first: vLLM then ignores the request's output, here and in any step
         # still in flight, so neither its client nor its grammar sees the token.
-        errors = []
+        orders: Orders = getattr(scheduler_output, ORDERS, _NO_ORDERS)
+        failures = []
         for request, fault in self._take_faults(model_runner_output):
             self._guard_counts.add(metrics.FLAGGED, fault.cause)
             if not self._options.enforcing:
                 self._observe(request, fault)
-                continue
-            if fault.model_at_fault:
-                self._evict(request)
-                if self._try_recomputing(request, fault):
-                    continue
-            errors.append((request.client_index, self._fail(request, fault)))
+            elif not fault.model_at_fault:
+                failures.append((request, fault))
+            elif final := self._recover(request, fault, orders):
+                failures.append((request, final))
+        if orders.diagnose is not None:
+            # A worker that has no guards answers with no report.
+            report = getattr(model_runner_output, "report", Report())
+            failures += self._take_report(report, orders.diagnose)
+        errors = [(r.client_index, self._fail(r, fault)) for r, fault in failures]
 
         outputs = super().update_from_output(scheduler_output, model_runner_output)
         for client_index, error in errors:
@@ -68,9 +107,8 @@ class GuardedScheduler(Scheduler):
 
     def _get_new_block_ids_to_zero(self) -> list[int] | None:
         block_ids = super()._get_new_block_ids_to_zero()
-        if self._blocks_to_scrub:
-            block_ids = sorted(self._blocks_to_scrub.union(block_ids or ()))
-            self._blocks_to_scrub.clear()
+        if dirty := self._scrubber.take():
+            block_ids = sorted(dirty.union(block_ids or ()))
         return block_ids
 
     def _take_faults(
@@ -96,30 +134,68 @@ class GuardedScheduler(Scheduler):
             self._observed.add(request)
             self._report("would stop", request, fault)
 
-    def _evict(self, request: Request) -> None:
-        evicted, unshared = evict_request_blocks(self.kv_cache_manager, request)
-        self._guard_counts.add(metrics.EVICTED, amount=len(evicted))
-        self._blocks_to_scrub |= unshared
-
-    def _try_recomputing(self, request: Request, fault: Fault) -> bool:
+    def _recover(self, request: Request, fault: Fault, orders: Orders) -> Fault | None:
+        """Returns the fault to fail the request with, or None if it goes on."""
+        self._guard_counts.add(metrics.EVICTED, amount=self._scrubber.evict(request))
         running = request.status == RequestStatus.RUNNING
         # A request that was preempted with this step in flight only has to drop it.
-        droppable = running or request.num_stale_output_tokens > 0
-        retries = self._retries.setdefault(request, Retries())
         if not (
-            self._options.recovery and droppable and retries.take(request.num_tokens)
+            self._options.recovery and (running or request.num_stale_output_tokens)
         ):
-            return False
-        self._report("recomputes", request, fault)
-        self._guard_counts.add(metrics.RECOMPUTED)
+            return fault
+        retries = self._retries.setdefault(request, Retries())
+        if request.request_id in orders.trace:
+            self._undiagnosed[request.request_id] = fault
+            self._wants_report = True
+        elif retries.take(request.num_tokens):
+            self._report("recomputes", request, fault)
+        elif known := self._hopeless.recall(_sequence(request)):
+            return replace(fault, diagnosis=known)
+        elif self._hopeless.allows_tracing():
+            self._report("traces", request, fault)
+            retries.start_tracing(request.num_tokens)
+        else:
+            return fault
+
+        if request.request_id not in self._undiagnosed:
+            self._guard_counts.add(metrics.RECOMPUTED)
         # The request that poisoned a shared prefix may be about to do so again.
         request.prefix_cache_hit_limit = 0
+        if self.connector is None:  # which could fill the new blocks itself
+            self._scrubber.follow(request)
         if running:
             self.running.remove(request)
             self._preempt_request(request, time.monotonic(), drop_stale_output=True)
         else:
             request.drop_stale_output = True
-        return True
+        return None
+
+    def _take_report(
+        self, report: Report, request_ids: tuple[str, ...]
+    ) -> list[tuple[Request, Fault]]:
+        self._awaits_report = False
+        counts, failures = self._guard_counts, []
+        counts.add(metrics.PREFLIGHT, amount=report.preflight_findings)
+        counts.add(metrics.RESCALED, "calibration", report.headroom_sites)
+        if any(diagnosis.outdates_cache for diagnosis in report.diagnoses.values()):
+            self.reset_prefix_cache(reset_running_requests=True)
+        for request_id in request_ids:
+            diagnosis = report.diagnoses[request_id]
+            fault = replace(self._undiagnosed.pop(request_id), diagnosis=diagnosis)
+            counts.add(metrics.TRACED)
+            counts.add(metrics.RESCALED, "request", diagnosis.widened)
+            request = self.requests.get(request_id)
+            if request is None or request.is_finished():  # its client has left
+                continue
+            retries = self._retries[request]
+            if retries.take_after(diagnosis):
+                self._report("recomputes", request, fault)
+                counts.add(metrics.RECOMPUTED)
+                retries.start_tracing(request.num_tokens)
+            else:
+                self._hopeless.add(_sequence(request), diagnosis)
+                failures.append((request, fault))
+        return failures
 
     def _fail(self, request: Request, fault: Fault) -> EngineCoreOutput:
         message = self._report("fails", request, fault)
@@ -148,5 +224,12 @@ class GuardedScheduler(Scheduler):
             else logger.warning
         )
         # %r, because a client can choose part of its request id.
-        log("The sentinel %s request %r. %s", action, request.request_id, message)
+        guard = "Recovery" if action in ("recomputes", "traces") else "The sentinel"
+        log("%s %s request %r. %s", guard, action, request.request_id, message)
         return message
+
+
+def _sequence(request: Request) -> Hashable:
+    images = tuple(feature.identifier for feature in request.mm_features)
+    adapter = request.lora_request and request.lora_request.lora_int_id
+    return hash((tuple(request.all_token_ids), images, adapter, request.cache_salt))

@@ -18,7 +18,7 @@ class TritonlessWorker(Worker):
         return nullcontext()
 
     def _init_workspace_and_model_runner(self) -> None:
-        # vLLM collects garbage many times while loading, a second each with its imports.
+        # vLLM collects garbage often while loading, and its imports make that slow.
         gc.freeze()
         super()._init_workspace_and_model_runner()
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from platform_plugins.guards.recovery import Diagnosis
 from platform_plugins.kernels.row_scan import RowState, unpack_flag
 
 CAUSES = ("nan", "inf", "all_masked", "parameters")
@@ -33,6 +34,7 @@ class Fault:
 
     state: RowState
     model_at_fault: bool
+    diagnosis: Diagnosis | None = None
 
     @classmethod
     def from_flag(cls, flag: int) -> "Fault":
@@ -58,7 +60,8 @@ class Fault:
             )
         return (
             f"The model's logits were non-finite ({symptom}) at output token "
-            f"{position}, so no token was emitted. {_likely_cause(dtype)}"
+            f"{position}, so no token was emitted. "
+            f"{self.diagnosis or _likely_cause(dtype)}"
         )
 
 

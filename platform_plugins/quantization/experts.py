@@ -47,6 +47,9 @@ def projection_names(layer: Any) -> dict[str, str]:
 
 
 class PackedExpertsMethod(FusedMoEMethodBase):
+    up_factor = 1.0
+    """Multiplies the up projections, and so the result. Headroom sets it."""
+
     def __init__(
         self, formats: WeightFormat | Mapping[str, WeightFormat], moe: Any
     ) -> None:
@@ -152,8 +155,12 @@ class PackedExpertsMethod(FusedMoEMethodBase):
         if layer.apply_router_weight_on_input:
             rows, weights = (rows * weights).to(x.dtype), torch.ones_like(weights)
 
+        if self.up_factor != 1:
+            rows = rows * self.up_factor
         gate_up = layer.packed_gate_up.forward_experts(rows.flatten(0, 1), expert_ids)
         gate, up = gate_up.chunk(2, dim=-1)
+        if self.up_factor != 1:
+            gate = gate / self.up_factor
         hidden = _ACTIVATIONS[layer.activation.value](gate) * up
         outputs = layer.packed_down.forward_experts(hidden, expert_ids)
         outputs = outputs.view(num_tokens, top_k, self._hidden_size)

@@ -25,6 +25,7 @@ class Part(torch.nn.Module):
         super().__init__()
         self.register_buffer("input_order", weight.input_order, persistent=False)
         weight = replace(weight, input_order=None)
+        self.num_experts, self.device = weight.num_experts, weight.data.device
         self.gemm = _choose(weight, dtype)(weight, dtype)
 
     def forward(

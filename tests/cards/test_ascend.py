@@ -2,7 +2,6 @@
 
 import json
 
-import openai
 import pytest
 
 from tests.support import npu
@@ -151,12 +150,12 @@ def test_on_two_cards(checkpoints, tmp_path, flags):
 
 
 @full
-def test_an_overflow_is_an_error_and_speculation_works(checkpoints):
+def test_an_overflow_is_cured_and_speculation_works(checkpoints):
     ngram = {"method": "ngram", "num_speculative_tokens": 3}
     flags = (*HALF, "--speculative-config", json.dumps(ngram))
     with serve(checkpoints.trapped(), *flags) as server:
-        with pytest.raises(openai.InternalServerError, match="NaN"):
-            server.complete([5, TRAP_TOKEN], 1)
+        check(server, prompts=[[5, TRAP_TOKEN]])
+        assert "Headroom is widened" in server.log
         check(server, prompts=[PROMPTS[1] * 3, PROMPTS[2]])
 
 

@@ -1,6 +1,5 @@
 """A small model through vLLM's GPU runner and Triton kernels, on simulated cards."""
 
-import openai
 import pytest
 
 from tests.support.models import TRAP_TOKEN, random_prompt
@@ -11,13 +10,13 @@ OURS = ("--attention-backend", "TRITON_PAGED")
 PROMPTS = [random_prompt(70, seed=1), random_prompt(5, seed=2)]
 
 
-def test_our_backend_and_the_sentinel_on_a_t4(checkpoints):
+def test_our_backend_and_the_guards_on_a_t4(checkpoints):
     with Server(
         checkpoints.trapped(), *OURS, "--dtype", "float16", card="t4"
     ) as server:
         assert "TRITON_PAGED matches its reference" in server.log
-        with pytest.raises(openai.InternalServerError, match="NaN"):
-            server.complete([5, TRAP_TOKEN], 1)
+        assert_greedy(server.model, server.complete([5, TRAP_TOKEN], 1), "float16")
+        assert "Headroom is widened" in server.log
         for choice in server.complete_together(PROMPTS, 3, logprobs=0):
             assert_greedy(server.model, choice, "float16")
 

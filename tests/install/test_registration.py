@@ -51,7 +51,12 @@ def test_a_separate_package_adds_hardware_and_a_kernel(acme, checkpoints):
         "TORCH_PAGED",
     ]
     with Server(
-        checkpoints.trapped(), "--dtype", "float16", env=env, fresh=True
+        checkpoints.trapped(),
+        "--dtype",
+        "float16",
+        "--no-headroom",
+        env=env,
+        fresh=True,
     ) as server:
         assert_greedy(server.model, server.complete(random_prompt(9, 0)), "float16")
         assert "Serving on acme" in server.log

@@ -20,7 +20,7 @@ for sentinel in (False, True):
         sys.argv[1],
         dtype="float16",
         scheduler_cls=Theirs,
-        additional_config={"platform_plugins": {"sentinel": sentinel}},
+        additional_config={"platform_plugins": {"sentinel": sentinel, "headroom": False}},
     )
     prompts = [{"prompt_token_ids": [int(sys.argv[2])]}, "healthy"]
     outputs = llm.generate(prompts, SamplingParams(temperature=0, max_tokens=3))

@@ -1,6 +1,5 @@
 """For each fp32 reduction, a checkpoint that is wrong without it and right with it."""
 
-import openai
 import pytest
 import torch
 
@@ -68,13 +67,10 @@ def test_wrong_without_it_and_right_with_it(checkpoints, name):
         return model, byte_tokenizer()
 
     model = checkpoints.save(edit.__name__, build)
-    flags = ("--dtype", "float16", *flags)
+    flags = ("--dtype", "float16", "--guards", "off", *flags)
     off = ("--fp32-reduce", "none") if name in ("attention", "gemm") else ()
-    with (
-        Server(model, *flags, *off) as server,
-        pytest.raises(openai.InternalServerError, match="non-finite"),
-    ):
-        server.complete(PROMPT)
+    with Server(model, *flags, *off) as server:
+        assert server.complete(PROMPT).text == "!" * 8
     with Server(model, *flags, *off, *switch_on) as server:
         assert_greedy(model, server.complete(PROMPT, logprobs=0), "float16")
         assert f"{name} (asked for)" in server.log

@@ -12,7 +12,7 @@ from tests.support.oracle import assert_greedy
 from tests.support.server import PROBE, Server
 
 FLAGS = ("--dtype", "float16", "--max-num-batched-tokens", 64, "--max-num-seqs", 16)
-FLAGS += ("--block-size", 16, "--num-gpu-blocks-override", 200, *PROBE)
+FLAGS += ("--block-size", 16, "--num-gpu-blocks-override", 200, "--no-headroom", *PROBE)
 NGRAM = json.dumps(
     {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3}
 )
@@ -256,15 +256,3 @@ def test_without_recovery_a_poisoned_prefix_fails_only_once(checkpoints):
         with pytest.raises(openai.InternalServerError, match="NaN"):
             server.complete(HEALTHY)
         assert_greedy(server.model, server.complete(HEALTHY, logprobs=0), "float16")
-
-
-def test_an_overflowing_smollm2(checkpoints):
-    model, prompt = checkpoints.overflowing_smollm2(), "The capital of France is"
-    with Server(model, "--dtype", "float16", "--no-sentinel") as server:
-        choice = server.complete(prompt, 20)
-        assert (choice.token_ids, choice.finish_reason) == ([0] * 20, "length")
-    with (
-        Server(model, "--dtype", "float16") as server,
-        pytest.raises(openai.InternalServerError, match="overflow of float16"),
-    ):
-        server.complete(prompt, 20)

@@ -61,6 +61,7 @@ def _run(arguments, env, log_path):
     os.dup2(log, 1)
     os.dup2(log, 2)
     os.environ.update({"VLLM_WORKER_MULTIPROC_METHOD": "fork", **env})
+    sys.path[:0] = filter(None, env.get("PYTHONPATH", "").split(os.pathsep))
     sys.argv = ["vllm", *arguments]
 
     from vllm.entrypoints.cli.main import main

@@ -95,25 +95,14 @@ class Checkpoints:
 
         return self.save("trapped", build)
 
-    def overflowing_smollm2(self):
-        """The same function as SmolLM2, with one activation 64 times as large."""
-
-        def build():
-            from transformers import AutoModelForCausalLM, AutoTokenizer
-
-            model = AutoModelForCausalLM.from_pretrained(SMOLLM2)
-            model.model.layers[11].mlp.up_proj.weight.data *= 64
-            model.model.layers[11].mlp.down_proj.weight.data /= 64
-            return model, AutoTokenizer.from_pretrained(SMOLLM2)
-
-        return self.save("overflowing-smollm2", build)
-
 
 def tiny_model(architecture, **settings):
     from transformers import AutoConfig, AutoModelForCausalLM
 
     torch.manual_seed(0)
     settings = _TINY | _ARCHITECTURES.get(architecture, {}) | settings
+    if architecture == "gpt2":
+        del settings["head_dim"], settings["num_key_value_heads"]
     model = AutoModelForCausalLM.from_config(
         AutoConfig.for_model(architecture, **settings)
     )

@@ -36,3 +36,20 @@ def assert_greedy(path, choice, dtype, tolerance=None):
     if choice.logprobs is not None:
         served = torch.tensor(choice.logprobs.token_logprobs)
         assert (served - chosen).abs().max() <= tolerance, served - chosen
+
+
+def mean_kl(path, server, text):
+    """From float32's distribution to the server's, over every position of `text`.
+
+    The server needs `--max-logprobs`. The tokens past its top 64 count as one.
+    """
+    choice = server.complete(text, 1, prompt_logprobs=64)
+    prompt = choice.prompt_token_ids
+    expected = reference_logits(path, prompt[:1], prompt[1:]).double().softmax(-1)
+    divergences = []
+    for p, served in zip(expected, choice.prompt_logprobs[1:], strict=True):
+        p = p[[int(token) for token in served]]
+        q = torch.tensor([x["logprob"] for x in served.values()]).double().exp()
+        p, q = (torch.cat([x, (1 - x.sum()).clamp(min=1e-6)[None]]) for x in (p, q))
+        divergences.append((p * (p / q).log()).sum())
+    return float(torch.stack(divergences).mean())

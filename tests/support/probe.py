@@ -6,8 +6,10 @@ from collections import Counter
 import torch
 from torch.overrides import TorchFunctionMode
 
+from tests.support.faults import Faults
 
-class Probe:
+
+class Probe(Faults):
     @torch.inference_mode()
     def probe(self, method, arguments):
         return json.dumps(getattr(self, f"probe_{method}")(**json.loads(arguments)))

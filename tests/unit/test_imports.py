@@ -14,9 +14,9 @@ RANKS = {
     "kernels": 0,
     "attention": 1,
     "quantization": 1,
-    "guards": 1,
-    "engine": 2,
-    "cli": 3,
+    "guards": 2,
+    "engine": 3,
+    "cli": 4,
 }
 SOURCES = [
     path.relative_to(REPOSITORY)

@@ -12,7 +12,11 @@ from platform_plugins.quantization.errors import CheckpointError
 from platform_plugins.quantization.gguf import METHOD
 from platform_plugins.quantization.gguf.file import GgufFile, naming
 from platform_plugins.quantization.gguf.reference import is_gguf
-from platform_plugins.quantization.gguf.weights import plan_weights, stream_weights
+from platform_plugins.quantization.gguf.weights import (
+    first_unfit_tensor,
+    plan_weights,
+    stream_weights,
+)
 
 
 class GgufLoader(BaseModelLoader):
@@ -37,6 +41,11 @@ class GgufLoader(BaseModelLoader):
             plan = plan_weights(file, model_config.hf_text_config)
         keep_packed = model_config.quantization == METHOD
         return stream_weights(file, plan, keep_packed, model_config.dtype)
+
+    def first_unfit_tensor(self, model_config: ModelConfig) -> str | None:
+        """For preflight, which wants the file's own name for it."""
+        file = GgufFile(Path(model_config.model_weights))
+        return first_unfit_tensor(file, model_config.dtype)
 
     def load_weights(self, model: Any, model_config: ModelConfig) -> None:
         loaded = model.load_weights(self.get_all_weights(model_config, model))

@@ -78,6 +78,16 @@ def stream_weights(
                 yield name, values if target.stays_wide else values.to(dtype)
 
 
+def first_unfit_tensor(file: GgufFile, dtype: torch.dtype) -> str | None:
+    for name, info in file.tensors.items():
+        for rows in torch.atleast_2d(file.read(name)).flatten(0, -2).split(4096):
+            peak = _values(info, rows).abs().max()
+            if not peak.to(dtype).isfinite():
+                short = str(dtype).removeprefix("torch.")
+                return f"{name} holds {float(peak):.6g}, which is not a finite {short}"
+    return None
+
+
 def _values(info: TensorInfo, data: torch.Tensor) -> torch.Tensor:
     if dtype := FLOAT_TYPES.get(info.encoding):
         return data.view(dtype)

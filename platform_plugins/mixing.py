@@ -1,11 +1,13 @@
 """Puts one of our classes in front of whichever class vLLM or the user chose."""
 
 import types
+from functools import cache
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 
 
+@cache
 def mixed(ours: type, theirs: type) -> type:
     if issubclass(theirs, ours):
         return theirs
@@ -16,3 +18,8 @@ def mix_into(instance: Any, ours: type[T]) -> T:
     """The same for an object that vLLM has built already."""
     instance.__class__ = mixed(ours, instance.__class__)
     return instance
+
+
+def unmix(instance: Any, ours: type) -> None:
+    if type(instance).__bases__[0] is ours:
+        instance.__class__ = type(instance).__bases__[1]

@@ -1,0 +1,53 @@
+"""What all the guards together cost a healthy float16 model: on against off.
+
+The two servers take turns, so that a noisy machine slows both alike.
+"""
+
+import argparse
+import re
+import statistics
+from collections import defaultdict
+
+import psutil
+
+from benchmarks.cpu_serving import served_rate
+from tests.support.models import SMOLLM2
+from tests.support.server import Server
+
+
+def peak_memory(server):
+    """The highest resident size of any of its processes, in MiB."""
+    processes = psutil.Process(server.process.pid).children(recursive=True)
+    statuses = [open(f"/proc/{p.pid}/status").read() for p in processes]  # noqa: SIM115
+    return max(int(re.search(r"VmHWM:\s*(\d+)", s)[1]) for s in statuses) / 1024
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=SMOLLM2)
+    parser.add_argument("--rounds", type=int, default=3)
+    args, flags = parser.parse_known_args()
+
+    figures = defaultdict(lambda: defaultdict(list))
+    for round_number in range(args.rounds):
+        for guards in ("on", "off")[:: -1 if round_number % 2 else 1]:
+            options = ("--dtype", "float16", "--guards", guards, *flags)
+            with Server(args.model, *options, fresh=True, show_log=False) as server:
+                figures["start-up, s"][guards].append(server.startup_seconds)
+                figures["peak memory, MiB"][guards].append(peak_memory(server))
+                served_rate(server, 16, 4)
+                for clients in (1, 16):
+                    figures[f"tokens/s, {clients} at once"][guards] += [
+                        served_rate(server, clients, 48) for _ in range(3)
+                    ]
+    for name, runs in figures.items():
+        on, off = (statistics.median(runs[guards]) for guards in ("on", "off"))
+        spread = (max(runs["off"]) - min(runs["off"])) / off
+        print(
+            f"{name:<22} on {on:8.1f}  off {off:8.1f}  ratio {on / off:.3f}  "
+            f"(runs with the guards off span {spread:.0%})"
+        )
+
+
+if __name__ == "__main__":
+    main()

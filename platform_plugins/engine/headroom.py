@@ -1,0 +1,216 @@
+"""Headroom in a worker: when it applies, what it logs, and what it outdates."""
+
+import json
+import random
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from vllm.config import VllmConfig
+from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.tokenizers import cached_tokenizer_from_config
+
+from platform_plugins.engine.held_model import HeldModel
+from platform_plugins.guards.headroom import calibration
+from platform_plugins.guards.headroom.keeper import Headroom
+from platform_plugins.guards.headroom.peaks import Peak
+from platform_plugins.guards.headroom.planning import NoHeadroom
+from platform_plugins.guards.headroom.structure import STREAM, Plan
+from platform_plugins.log import get_logger
+from platform_plugins.options import OptionError, read_options
+
+logger = get_logger(__name__)
+
+_IN_CODE = "headroom_in_compiled_code"
+
+
+class HeadroomGuard:
+    def __init__(self, vllm_config: VllmConfig, model: HeldModel) -> None:
+        self._config, self._model = vllm_config, model
+        self._options = read_options(vllm_config.additional_config)
+        self.keeper: Headroom | None = None
+        """None where headroom is off."""
+        self.planned: Plan = {}
+        """At load, even if only observed."""
+        self.obstacle = _why_skipped(vllm_config)
+        """Why headroom is off, or could not help at load."""
+        self._lifted: Plan | None = None
+
+    def start(self) -> None:
+        """Call it before anything is compiled."""
+        given = self._options.headroom_shifts
+        if self.obstacle and given and self._options.runs("headroom"):
+            raise OptionError(f"--headroom-factors cannot apply: {self.obstacle}.")
+        if self.obstacle:
+            if self._config.model_config.dtype == torch.float16:
+                logger.info("Headroom is skipped: %s.", self.obstacle)
+            return
+        started = time.monotonic()
+        try:
+            keeper = self.keeper = self.new_keeper()
+            keeper.impose(given) if given else keeper.calibrate()
+        except NoHeadroom as why:
+            if given:
+                raise OptionError(f"--headroom-factors cannot apply: {why}.") from None
+            self.obstacle = str(why)
+            logger.warning("Headroom leaves the model as it is: %s.", why)
+        except Exception as error:
+            if given:
+                raise
+            self.keeper, self.obstacle = None, f"its calibration failed ({error})"
+            logger.exception("Headroom leaves the model as it is: %s.", self.obstacle)
+        else:
+            self._keep(keeper, time.monotonic() - started)
+        if not self._options.enforcing:
+            self.keeper = None
+
+    def new_keeper(self) -> Headroom:
+        cache_dtype = self._config.cache_config.cache_dtype
+        return Headroom(
+            self._model,
+            calibration_tokens(self._config),
+            # A quantized cache has a range and scales of its own.
+            move_cache=cache_dtype in ("auto", "float16"),
+            barred=_barred_sites(self._config, self._model.module),
+        )
+
+    def widen(self, bad: Peak) -> bool:
+        """Returns whether cached keys and values are outdated. Raises `NoHeadroom`."""
+        if (keeper := self.keeper) is None:
+            raise NoHeadroom(self.obstacle or "headroom is off")
+        if self._options.headroom_shifts:
+            raise NoHeadroom("--headroom-factors fixes the factors")
+        baked = keeper.baked
+        keeper.widen(bad)
+        keeper.fold()
+        outdated = any(map(any, self._model.gather(keeper.baked != baked)))
+        if outdated and self._model.drop_compiled():
+            logger.warning(
+                "Compiled code and graphs hold the old factors, so the model now runs "
+                "without them. Restart with the new factors to get their speed back."
+            )
+        logger.warning("Headroom is widened. %s", _as_flag(keeper.plan))
+        return keeper.moves_cache(bad.site or "")
+
+    def lift(self) -> None:
+        """Puts the checkpoint's own weights back, until `reapply`."""
+        if self.keeper is not None and self._lifted is None:
+            self._lifted = self.keeper.restore()
+
+    def reapply(self) -> None:
+        if self.keeper is None or self._lifted is None:
+            return
+        plan, self._lifted = self._lifted, None
+        self.keeper.refold(plan)
+
+    @contextmanager
+    def lifted(self) -> Iterator[None]:
+        self.lift()
+        try:
+            yield
+        finally:
+            self.reapply()
+
+    def refuse_saving(self) -> None:
+        if self.keeper is not None and self.keeper.plan:
+            raise RuntimeError(
+                "Headroom has rescaled this model's weights, which would be wrong "
+                "anywhere else. Save it from a server with --no-headroom."
+            )
+
+    def _keep(self, keeper: Headroom, seconds: float) -> None:
+        self.planned = keeper.plan
+        if not keeper.plan:
+            logger.info("Headroom finds room to spare, in %.1f s.", seconds)
+        elif not self._options.enforcing:
+            logger.warning(
+                "Headroom would rescale the model. %s", _as_flag(keeper.plan)
+            )
+            keeper.apply({})
+        else:
+            keeper.fold()
+            logger.warning("Headroom rescales the model. %s", _as_flag(keeper.plan))
+            # vLLM compiles with no guards, and keys its disk cache on this dictionary.
+            self._config.additional_config[_IN_CODE] = repr(keeper.baked)
+
+
+def calibration_tokens(vllm_config: VllmConfig) -> list[int]:
+    model = vllm_config.model_config
+    limit = min(
+        calibration.MAX_TOKENS,
+        model.max_model_len,
+        vllm_config.scheduler_config.max_num_batched_tokens,
+    )
+    vocabulary = range(model.get_vocab_size())
+    if (tokenizer := cached_tokenizer_from_config(model)) is None:
+        return random.Random(0).choices(vocabulary, k=limit)
+    return [t for t in tokenizer.encode(calibration.TEXT) if t in vocabulary][:limit]
+
+
+def _as_flag(plan: Plan) -> str:
+    factors = json.dumps({site: 2**shift for site, shift in sorted(plan.items())})
+    return f"Replicas agree with: --headroom-factors '{factors}'"
+
+
+def _why_skipped(vllm_config: VllmConfig) -> str | None:
+    model, parallel = vllm_config.model_config, vllm_config.parallel_config
+    load_format = str(vllm_config.load_config.load_format)
+    reasons = {
+        "the options turn it off": not read_options(vllm_config.additional_config).runs(
+            "headroom"
+        ),
+        "only float16 needs it": model.dtype != torch.float16,
+        "the weights are dummies": load_format == "dummy",
+        "the weights are shared with other processes": "ipc" in load_format,
+        "the weights are offloaded": _offloads(vllm_config.offload_config),
+        "a KV connector shares the cache": vllm_config.kv_transfer_config,
+        "additional_config is not a dictionary": not isinstance(
+            vllm_config.additional_config, dict
+        ),
+    }
+    if reason := next((reason for reason, holds in reasons.items() if holds), None):
+        return reason
+    ranks_step_together = (
+        (parallel.data_parallel_size > 1 and model.is_moe)
+        or parallel.decode_context_parallel_size > 1
+        or parallel.prefill_context_parallel_size > 1
+    )
+    if ranks_step_together:
+        return "it cannot calibrate under context or data-parallel experts"
+    return why_unrecognised(vllm_config)
+
+
+def why_unrecognised(vllm_config: VllmConfig) -> str | None:
+    """Why the model cannot run outside one of vLLM's steps, if it cannot."""
+    model = vllm_config.model_config
+    if model.is_encoder_decoder or vllm_config.diffusion_config:
+        return "it does not recognise this kind of model"
+    if model.use_mla or model.is_hybrid or model.is_attention_free:
+        return "it does not recognise MLA or state-space layers"
+    if vllm_config.parallel_config.pipeline_parallel_size > 1:
+        return None  # what follows could differ between stages, which have to agree
+    for layer in vllm_config.compilation_config.static_forward_context.values():
+        if isinstance(layer, AttentionLayerBase) and (
+            not isinstance(layer, Attention) or layer.kv_sharing_target_layer_name
+        ):
+            return f"it does not recognise this model's {type(layer).__name__}"
+    return None
+
+
+def _offloads(config: Any) -> bool:
+    return bool(config.uva.cpu_offload_gb or config.prefetch.offload_group_size)
+
+
+def _barred_sites(vllm_config: VllmConfig, model: torch.nn.Module) -> dict[str, str]:
+    barred = {}
+    speculation = vllm_config.speculative_config
+    if speculation is not None and speculation.uses_target_hidden_states:
+        barred[STREAM] = "the draft model reads it"
+    if getattr(model, "use_deepstack", False):
+        barred[STREAM] = "image features join it between the layers"
+    if vllm_config.lora_config is not None:
+        barred["inner"] = "LoRA adapters add to the experts' projections"
+    return barred

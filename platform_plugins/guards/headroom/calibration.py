@@ -1,0 +1,53 @@
+"""The calibration input, and attention for a pass that has no KV cache."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+
+from platform_plugins.guards.tracing import Kind, Layer, replaced
+
+# The largest activations come at the first token and at delimiters. Whatever this
+# misses, recovery meets while serving.
+TEXT = (
+    "The river rose 3.5 metres overnight, and by dawn the old bridge was closed.\n\n"
+    'def mean(xs):\n    return sum(xs) / len(xs)  # {"n": [1, 20, 300]}\n\n'
+    "Q: ¿Dónde está la estación? 今天天气很好。\nA: Turn left; it's 10% further!"
+)
+MAX_TOKENS = 96
+
+
+@contextmanager
+def uncached_attention(layers: Sequence[Layer]) -> Iterator[None]:
+    """With no cache, vLLM's attention returns zeros, which would hide the peaks."""
+    with ExitStack() as stack:
+        for layer in layers:
+            if layer.kind is Kind.ATTENTION:
+                attend = partial(_attend, layer.module)
+                stack.enter_context(replaced(layer.module, "forward", attend))
+        yield
+
+
+def _attend(
+    layer: Any,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    *_: Any,
+    **__: Any,
+) -> torch.Tensor:
+    num_tokens, num_kv_heads = len(query), layer.num_kv_heads
+    queries = query.reshape(num_tokens, num_kv_heads, -1, layer.head_size).float()
+    keys, values = (x.reshape(num_tokens, num_kv_heads, -1) for x in (key, value))
+    scores = torch.einsum("qhgd,khd->hgqk", queries, keys.float()) * layer.impl.scale
+    if cap := getattr(layer.impl, "logits_soft_cap", None):
+        scores = (scores / cap).tanh() * cap
+    if layer.attn_type == "decoder":
+        positions = torch.arange(num_tokens, device=query.device)
+        behind = positions[:, None] - positions
+        hidden = (behind < 0) | (behind >= (layer.sliding_window or num_tokens))
+        scores = scores.masked_fill(hidden, -torch.inf)
+    sums = torch.einsum("hgqk,khd->qhgd", scores.softmax(dim=-1), values.float())
+    return sums.reshape(num_tokens, -1).to(query.dtype)

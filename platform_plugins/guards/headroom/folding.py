@@ -1,0 +1,96 @@
+"""Moves a linear layer's multipliers into its weights or its quantization scales.
+
+Kernels keep those in layouts of their own, so a fold is tried and then tested. Where it
+fails, or would push weights into float16's subnormals, the multipliers stay.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from platform_plugins.guards.headroom.rescaling import LinearRescaler
+from platform_plugins.guards.headroom.structure import Plan
+
+# About what rounding the weights to float16 cost in the first place.
+_MAX_LOSS = 2.0**-12
+_WIDE_FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+
+
+def fold(rescaler: LinearRescaler, plan: Plan, agree: Callable[[bool], bool]) -> None:
+    """`agree` tells whether a test passed on every rank that shares the layer."""
+    factors = rescaler.unfolded(plan)
+    layer = rescaler.role.layer.module
+    # A LoRA adapter's share of the output is not in the weights.
+    if set(factors) == {1.0} or not hasattr(layer, "quant_method"):
+        return
+    if layer is not rescaler.role.layer.base:
+        return
+    rows = rescaler.by_row(factors, torch.device("cpu"))
+    if _scale_packed_floats(layer, rows) or _try_tensors(layer, rows, agree):
+        rescaler.folded = [a * b for a, b in zip(rescaler.folded, factors, strict=True)]
+
+
+def set_folded(rescaler: LinearRescaler, wanted: list[float]) -> None:
+    """Takes a fold that has passed its test out of the weights, or puts it back."""
+    if wanted == rescaler.folded:
+        return
+    layer = rescaler.role.layer.module
+    change = [new / old for new, old in zip(wanted, rescaler.folded, strict=True)]
+    rows = rescaler.by_row(change, torch.device("cpu"))
+    if not _scale_packed_floats(layer, rows):
+        for tensor, factors in _targets(layer, rows):
+            tensor.copy_(tensor * factors)
+    rescaler.folded = wanted
+
+
+def _scale_packed_floats(layer: Any, rows: torch.Tensor) -> bool:
+    """A platform that hides a layer's weight can offer `scale_rows` in its place."""
+    return hasattr(layer, "scale_rows") and layer.scale_rows(rows)
+
+
+def _try_tensors(layer: Any, rows: torch.Tensor, agree: Callable[[bool], bool]) -> bool:
+    if not (targets := _targets(layer, rows)):
+        return False
+    device = targets[0][0].device
+    width = getattr(layer, "input_size_per_partition", layer.input_size)
+    noise = torch.randn(4, width, generator=torch.Generator().manual_seed(0))
+    # Small, since these are the layers whose results overflow.
+    probe = (noise / 64).to(device, torch.float16)
+    expected = layer.quant_method.apply(layer, probe).float()
+
+    originals = [tensor.clone() for tensor, _ in targets]
+    exact = True
+    for (tensor, factors), original in zip(targets, originals, strict=True):
+        tensor.copy_(original * factors)
+        loss = (tensor / factors - original).abs().sum()
+        exact &= bool(loss <= _MAX_LOSS * original.float().abs().sum())
+    # Scaled up as far as the weights went down, so that the result is not subnormal.
+    boost = min(1 / float(rows.min()), 64.0) if rows.max() <= 1 else 1.0
+    found = layer.quant_method.apply(layer, probe * boost).float()
+    error = (found / boost / rows.to(device) - expected).abs().mean(dim=0)
+    right = (error <= 0.05 * expected.abs().mean(dim=0) + 1e-4).all()
+    if agree(exact and bool(right)):
+        return True
+    for (tensor, _), original in zip(targets, originals, strict=True):
+        tensor.copy_(original)
+    return False
+
+
+def _targets(layer: Any, rows: torch.Tensor) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """The tensors that the output is proportional to, each with `rows` shaped for it."""
+    targets = []
+    for name, tensor in [*layer.named_parameters(), *layer.named_buffers()]:
+        if name.rpartition(".")[2] not in ("weight", "weight_scale", "scales"):
+            continue
+        if not tensor.numel() or tensor.dtype not in _WIDE_FLOATS:
+            continue
+        if bool((rows == rows[0]).all()):
+            shape, factors = [1] * tensor.ndim, rows[:1]
+        elif len(rows) in tensor.shape:
+            shape, factors = [1] * tensor.ndim, rows
+            shape[tensor.shape.index(len(rows))] = -1
+        else:
+            return []
+        targets.append((tensor.data, factors.view(shape).to(tensor.device)))
+    return targets

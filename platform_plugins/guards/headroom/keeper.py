@@ -1,0 +1,202 @@
+"""One model's headroom: planned at load, checked, and widened while serving."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
+
+import torch
+
+from platform_plugins.guards.headroom import folding, planning
+from platform_plugins.guards.headroom.calibration import uncached_attention
+from platform_plugins.guards.headroom.peaks import Peak, first_bad, merge, profile
+from platform_plugins.guards.headroom.planning import NoHeadroom
+from platform_plugins.guards.headroom.rescaling import LinearRescaler, rescalers
+from platform_plugins.guards.headroom.structure import (
+    STREAM,
+    Plan,
+    Structure,
+    read_structure,
+)
+from platform_plugins.guards.tracing import Call, Layer, record
+from platform_plugins.spelling import suggest
+
+T = TypeVar("T")
+
+# Rounding moves a typical token's values by a few parts in a thousand. A layer that a
+# plan misses is out by a factor of two or more.
+_TOLERANCE = 0.03
+
+
+class Model(Protocol):
+    """A model as its worker holds it. All ranks make each call together."""
+
+    module: torch.nn.Module
+    layers: Sequence[Layer]
+    hidden_size: int
+    is_first_stage: bool
+    is_last_stage: bool
+
+    def forward(self, tokens: Sequence[int]) -> torch.Tensor | None:
+        """Uncompiled, with no KV cache. The last stage returns the hidden states."""
+
+    def gather(self, item: T) -> list[list[T]]:
+        """Every rank's item, by pipeline stage."""
+
+    def agree(self, verdict: bool) -> bool:
+        """Whether it is true on all of this stage's ranks."""
+
+
+@dataclass(frozen=True)
+class Run:
+    peaks: list[Peak]
+    """Of the whole model."""
+    rows: torch.Tensor
+    """Of this rank's layers: see `Profile`."""
+    hidden_states: torch.Tensor | None
+
+
+class Headroom:
+    def __init__(
+        self,
+        model: Model,
+        tokens: Sequence[int],
+        move_cache: bool,
+        barred: dict[str, str],
+    ) -> None:
+        """`barred` maps the end of a site's name to why it must stay as it is."""
+        self._model, self._tokens, self._barred = model, tokens, barred
+        self.plan: Plan = {}
+        self.baked: list[object] = []
+        """What compiled code and captured graphs hold of the plan."""
+        self._lifted: list[list[float]] = []
+        calls, hidden_states = self._record(tokens)
+        self.structure: Structure = read_structure(
+            calls, model.hidden_size, model.is_last_stage, move_cache
+        )
+        self._rescalers = rescalers(self.structure, model.module, model.is_first_stage)
+        self._unscaled = self._summarize(calls, hidden_states)
+
+    def calibrate(self) -> None:
+        """Leaves the best plan in effect, or none and raises `NoHeadroom`."""
+        try:
+            best, finite = planning.search(lambda plan: self._try(plan).peaks)
+            try:
+                self._adopt(best)
+            except NoHeadroom:
+                if best == finite or not finite:
+                    raise
+                self._adopt(finite)
+        except BaseException:
+            self.apply({})
+            raise
+
+    def impose(self, plan: Plan) -> None:
+        sites = {s for ranks in self._model.gather(self._sites()) for s in ranks[0]}
+        for site in sorted(set(plan) - sites):
+            raise NoHeadroom(f"the model has no site {site!r}. {suggest(site, sites)}")
+        self._adopt(plan)
+
+    def widen(self, bad: Peak) -> None:
+        """Makes room for a value that overflowed, or changes nothing and raises."""
+        before = self.plan
+        plan = planning.widened(before, bad)
+        try:
+            self._adopt(plan, trusted=before)
+        except BaseException:
+            self.apply(before)
+            raise
+
+    def apply(self, plan: Plan) -> None:
+        self.plan = plan
+        self.baked = [rescaler.apply(plan) for rescaler in self._rescalers]
+
+    def fold(self) -> None:
+        for rescaler in self._linears():
+            folding.fold(rescaler, self.plan, self._model.agree)
+        self.apply(self.plan)
+
+    def refold(self, plan: Plan) -> None:
+        """Undoes `restore`, folding what was folded: compiled code expects that."""
+        self.plan = plan
+        for rescaler, factors in zip(self._linears(), self._lifted, strict=True):
+            folding.set_folded(rescaler, factors)
+        self.apply(plan)
+
+    def restore(self) -> Plan:
+        """Puts the checkpoint's own weights back, and returns the plan that was on."""
+        plan = self.plan
+        self._lifted = [rescaler.folded for rescaler in self._linears()]
+        for rescaler in self._linears():
+            folding.set_folded(rescaler, [1.0] * len(rescaler.folded))
+        self.apply({})
+        return plan
+
+    def _sites(self) -> set[str]:
+        roles = self.structure.roles.values()
+        return {v.site for r in roles for v in (*r.inputs, *r.outputs) if v.site}
+
+    def moves_cache(self, site: str) -> bool:
+        """Whether cached keys or values depend on the site's factor."""
+        cached = [
+            value
+            for role in self.structure.roles.values()
+            if len(role.inputs) == 3
+            for value in role.inputs[1:]
+        ]
+        here = any(site in (value.site, value.against) for value in cached)
+        return any(any(ranks) for ranks in self._model.gather(here))
+
+    def run(self, tokens: Sequence[int]) -> Run:
+        return self._summarize(*self._record(tokens))
+
+    def _try(self, plan: Plan) -> Run:
+        self._refuse_barred(plan)
+        self.apply(plan)
+        return self.run(self._tokens) if plan else self._unscaled
+
+    def _adopt(self, plan: Plan, trusted: Plan | None = None) -> None:
+        if not plan:
+            self.apply(plan)
+            return
+        if trusted is None:
+            # An overflowing model is no yardstick, but one more halving must change
+            # nothing either.
+            overflows = first_bad(self._unscaled.peaks)
+            trusted = {site: n + 1 for site, n in plan.items()} if overflows else {}
+        expected, found = self._try(trusted), self._try(plan)
+        if bad := first_bad(found.peaks):
+            raise NoHeadroom(f"{bad} is still not finite")
+        if not all(all(ranks) for ranks in self._model.gather(_same(expected, found))):
+            raise NoHeadroom(
+                f"rescaling {', '.join(sorted(plan))} changes the model's results, so "
+                "its structure is not one that headroom knows"
+            )
+
+    def _refuse_barred(self, sites: Collection[str]) -> None:
+        for site in sites:
+            if why := self._barred.get(site.rpartition(".")[2]):
+                name = "the residual stream" if site == STREAM else site
+                raise NoHeadroom(f"{name} cannot be rescaled, since {why}")
+
+    def _record(self, tokens: Sequence[int]) -> tuple[list[Call], torch.Tensor | None]:
+        layers = self._model.layers
+        with uncached_attention(layers), record(layers, lambda: len(tokens)) as calls:
+            return calls, self._model.forward(tokens)
+
+    def _summarize(self, calls: list[Call], hidden_states: Any) -> Run:
+        local = profile(calls, self.structure, self.plan)
+        on_host = None if hidden_states is None else hidden_states.float().cpu()
+        return Run(merge(self._model.gather(local.peaks)), local.rows, on_host)
+
+    def _linears(self) -> list[LinearRescaler]:
+        return [r for r in self._rescalers if isinstance(r, LinearRescaler)]
+
+
+def _same(expected: Run, found: Run) -> bool:
+    """By the median token, since rounding can send a few to another expert."""
+    errors = (found.rows - expected.rows).abs() / expected.rows.clamp(min=1e-30)
+    typical = errors.median(dim=1).values.tolist()
+    if expected.hidden_states is not None and found.hidden_states is not None:
+        gaps = (found.hidden_states - expected.hidden_states).norm(dim=-1)
+        typical.append(float((gaps / expected.hidden_states.norm(dim=-1)).median()))
+    return all(error <= _TOLERANCE for error in typical)

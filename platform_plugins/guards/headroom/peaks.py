@@ -1,0 +1,81 @@
+"""A recorded forward pass as a list of peaks, in the order that they were computed."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from platform_plugins.guards.headroom.structure import Plan, Structure, Value
+from platform_plugins.guards.tracing import Call, Kind
+
+
+@dataclass(frozen=True)
+class Peak:
+    layer: str
+    kernel: str
+    place: str
+    """"input" or "output"."""
+    value: float
+    """The largest magnitude, as it would be with no headroom."""
+    site: str | None
+    """Where headroom would make it smaller."""
+
+    def __str__(self) -> str:
+        return f"the {self.place} of {self.layer} (kernel {self.kernel})"
+
+
+@dataclass(frozen=True)
+class Profile:
+    peaks: list[Peak]
+    rows: torch.Tensor
+    """[len(peaks), num_tokens]: each peak's value for each token."""
+
+
+def profile(
+    calls: Sequence[Call], structure: Structure, plan: Plan, rows: slice = slice(None)
+) -> Profile:
+    entries = list(_entries(calls, structure))
+    if not entries:
+        return Profile([], torch.empty(0, 0))
+    table = torch.stack([peaks[rows] for *_, peaks in entries]).cpu()
+    table *= torch.tensor([[2.0 ** value.shift(plan)] for _, _, value, _ in entries])
+    overflowed = table.isinf().any(dim=1)
+    largest = torch.where(overflowed, torch.inf, table.amax(dim=1)).tolist()
+    peaks = []
+    for (call, place, value, _), peak in zip(entries, largest, strict=True):
+        # NaN with no inf beside it is a fault, not an overflow. Experts hide their inf.
+        fault = math.isnan(peak) and call.layer.kind is not Kind.EXPERTS
+        site = None if fault else value.site
+        peaks.append(Peak(call.layer.name, call.layer.kernel, place, peak, site))
+    return Profile(peaks, table)
+
+
+def _entries(
+    calls: Sequence[Call], structure: Structure
+) -> Iterator[tuple[Call, str, Value, torch.Tensor]]:
+    for call in calls:
+        role = structure.role(call)
+        for place, values, peaks in (
+            ("input", role.inputs, call.input_peaks),
+            ("output", role.outputs, call.output_peaks),
+        ):
+            for i, rows in enumerate(peaks):
+                yield call, place, values[i] if i < len(values) else Value(), rows
+
+
+def first_bad(peaks: Sequence[Peak]) -> Peak | None:
+    return next((peak for peak in peaks if not math.isfinite(peak.value)), None)
+
+
+def merge(stages: Sequence[Sequence[Sequence[Peak]]]) -> list[Peak]:
+    """One list from those of each pipeline stage's tensor-parallel ranks."""
+
+    def severity(peak: Peak) -> tuple[bool, bool, float]:
+        return math.isinf(peak.value), math.isnan(peak.value), peak.value
+
+    return [
+        max(same, key=severity)
+        for ranks in stages
+        for same in zip(*ranks, strict=False)
+    ]

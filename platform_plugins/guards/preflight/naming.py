@@ -1,0 +1,60 @@
+"""Puts a finding in the checkpoint's own words, which vLLM has renamed and fused."""
+
+import math
+from collections.abc import Collection, Iterable, Iterator
+from difflib import SequenceMatcher
+from typing import Any
+
+import torch
+
+from platform_plugins.guards.preflight.canaries import Canary
+from platform_plugins.guards.preflight.values import bounds, can_overflow
+
+
+def missing_name(canary: Canary, model: Any, present: Collection[str]) -> str:
+    parent, _, leaf = canary.module.rpartition(".")
+    if canary.parameter.startswith(("w13_", "w2_")):
+        return f"{canary.parameter} of local expert {canary.shard} in {parent}"
+    shards = getattr(model, "packed_modules_mapping", {}).get(leaf, [leaf])
+    if len(shards) > canary.shard:
+        leaf = shards[canary.shard]
+    parts = [*parent.split("."), leaf, canary.parameter] if parent else []
+    # The checkpoint's prefix is that of any other tensor in the same block.
+    if numbered := [i for i, part in enumerate(parts) if part.isdigit() and i]:
+        start = numbered[0] - 1
+        block = ".".join(parts[start : start + 2]) + "."
+        siblings = [name for name in present if f".{block}" in f".{name}"]
+        if siblings:
+            nearest = max(siblings, key=lambda name: _likeness(name, canary.module))
+            return nearest[: nearest.index(block)] + ".".join(parts[start:])
+    return ".".join(parts or [leaf, canary.parameter])
+
+
+def blame(
+    suspect: str, tensors: Iterable[tuple[str, torch.Tensor]], dtype: torch.dtype
+) -> str | None:
+    """What is wrong with the tensor that most likely filled `suspect`, if any is bad."""
+    faults = dict(_faults(tensors, dtype))
+    if not faults:
+        return None
+    name = max(faults, key=lambda name: _likeness(name, suspect))
+    return f"{name} {faults[name]}"
+
+
+def _faults(
+    tensors: Iterable[tuple[str, torch.Tensor]], dtype: torch.dtype
+) -> Iterator[tuple[str, str]]:
+    for name, tensor in tensors:
+        if not can_overflow(tensor):
+            continue
+        ends = bounds(tensor)
+        if not math.isfinite(peak := float(ends.abs().max())):
+            yield name, f"holds {peak}"
+        elif not ends.to(dtype).isfinite().all():
+            short = str(dtype).removeprefix("torch.")
+            cure = "serve with --dtype bfloat16 or float32"
+            yield name, f"holds {peak:.6g}, which {short} cannot hold: {cure}"
+
+
+def _likeness(a: str, b: str) -> float:
+    return SequenceMatcher(None, a, b).ratio()

@@ -1,0 +1,149 @@
+"""Watches an uncompiled forward pass, and measures what enters and leaves each layer."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from functools import partial
+from typing import Any
+
+import torch
+from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.linear import LinearBase
+
+
+class Kind(Enum):
+    NORM = auto()
+    LINEAR = auto()
+    ATTENTION = auto()
+    EXPERTS = auto()
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    name: str
+    kind: Kind
+    module: Any
+
+    @property
+    def base(self) -> Any:
+        """The layer under any LoRA wrapper."""
+        return getattr(self.module, "base_layer", self.module)
+
+    @property
+    def kernel(self) -> str:
+        if self.kind is Kind.ATTENTION:
+            return str(self.module.attn_backend.get_name())
+        if (packed := getattr(self.base, "packed", None)) is not None:
+            return type(packed.parts[0].gemm).__name__
+        method = getattr(self.base, "quant_method", self.base)
+        return type(getattr(method, "kernel", method)).__name__
+
+
+@dataclass
+class Call:
+    """One layer's turn. Each peak is float32 [num_rows]: see `row_peaks`."""
+
+    layer: Layer
+    input_width: int
+    input_peaks: list[torch.Tensor]
+    output_widths: list[int] = field(default_factory=list)
+    """A fused layer's shards, such as Q, K and V, count as outputs of their own."""
+    output_peaks: list[torch.Tensor] = field(default_factory=list)
+
+
+def find_layers(model: torch.nn.Module, attention: dict[str, Any]) -> list[Layer]:
+    """`attention` is vLLM's own list, since not every model holds those as modules."""
+    layers = [
+        Layer(name, Kind.ATTENTION, module)
+        for name, module in attention.items()
+        if isinstance(module, Attention)
+    ]
+    for name, module in model.named_modules():
+        if isinstance(module, RoutedExperts):
+            layers.append(Layer(module.layer_name, Kind.EXPERTS, module))
+        elif name.endswith(".base_layer"):
+            continue
+        elif isinstance(getattr(module, "base_layer", module), _LINEARS):
+            layers.append(Layer(name, Kind.LINEAR, module))
+        elif epsilon_name(module) and "Gated" not in type(module).__name__:
+            layers.append(Layer(name, Kind.NORM, module))
+    return layers
+
+
+_LINEARS = (LinearBase, torch.nn.Linear)
+
+
+def epsilon_name(module: torch.nn.Module) -> str | None:
+    if not any("Norm" in cls.__name__ for cls in type(module).__mro__):
+        return None
+    return next((n for n in ("variance_epsilon", "eps") if n in vars(module)), None)
+
+
+def row_peaks(x: torch.Tensor, num_rows: int) -> torch.Tensor:
+    """Each token's largest magnitude. Inf wins over NaN, since it means overflow."""
+    rows = x.reshape(num_rows if x.numel() % num_rows == 0 else 1, -1).abs()
+    peaks = torch.where(rows.isinf().any(dim=1), torch.inf, rows.amax(dim=1).float())
+    return peaks.expand(num_rows)
+
+
+@contextmanager
+def record(
+    layers: Sequence[Layer], num_rows: Callable[[], int]
+) -> Iterator[list[Call]]:
+    """The calls made inside, in order. Nothing is read from the device."""
+    calls: list[Call] = []
+    with ExitStack() as stack:
+        for layer in layers:
+            owner, method = layer.module, "forward"
+            if layer.kind is Kind.EXPERTS:
+                owner = layer.module.quant_method
+                method = "apply_monolithic" if owner.is_monolithic else "apply"
+            run = partial(_watched, layer, getattr(owner, method), calls, num_rows)
+            stack.enter_context(replaced(owner, method, run))
+        yield calls
+
+
+@contextmanager
+def replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    attributes = vars(owner)
+    before = {name: attributes[name]} if name in attributes else {}
+    attributes[name] = value
+    try:
+        yield
+    finally:
+        del attributes[name]
+        attributes.update(before)
+
+
+def _watched(
+    watched: Layer,
+    run: Callable[..., Any],
+    calls: list[Call],
+    num_rows: Callable[[], int],
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    inputs = _floats([*args, *kwargs.values()])
+    inputs = inputs[: {Kind.ATTENTION: 3, Kind.NORM: 2}.get(watched.kind, 1)]
+    # Measured first, since fused norms overwrite their inputs.
+    peaks = [row_peaks(x, num_rows()) for x in inputs]
+    call = Call(watched, inputs[0].shape[-1], peaks)
+
+    result = run(*args, **kwargs)
+    outputs = _floats(result if isinstance(result, tuple) else [result])
+    if watched.kind is Kind.LINEAR:
+        shards = getattr(watched.base, "output_partition_sizes", [])
+        whole = outputs[0]
+        fused = sum(shards) == whole.shape[-1]
+        outputs = list(whole.split(shards, dim=-1)) if fused else [whole]
+    call.output_widths = [y.shape[-1] for y in outputs]
+    call.output_peaks = [row_peaks(y, num_rows()) for y in outputs]
+    calls.append(call)
+    return result
+
+
+def _floats(values: Sequence[object]) -> list[torch.Tensor]:
+    return [v for v in values if isinstance(v, torch.Tensor) and v.is_floating_point()]

@@ -1,0 +1,86 @@
+"""`vllm-platform doctor`, as a user runs it."""
+
+import json
+import shutil
+
+import pytest
+from safetensors.torch import load_file, save_file
+
+from tests.support import overflows
+from tests.support.commands import run
+from tests.support.models import DISTILGPT2, TRAP_TOKEN
+from tests.support.quantize import Scheme, write_quantized
+
+full = pytest.mark.full
+
+
+def doctor(model, *arguments):
+    result = run("vllm-platform", "doctor", model, "--json", *arguments)
+    assert result.stdout, result.stderr
+    report = json.loads(result.stdout, parse_constant=pytest.fail)
+    assert result.returncode == (0 if report["healthy"] else 1)
+    return report
+
+
+def test_it_finds_an_overflow_and_its_cure(checkpoints, tmp_path):
+    picture = tmp_path / "peaks.png"
+    report = doctor(
+        overflows.smollm2(checkpoints), "--dtype", "half", "--plot", picture
+    )
+    assert "overflows float16" in report["verdict"]
+    assert "model.layers.11.mlp.down_proj" in report["verdict"]
+    peaks = {layer["layer"]: layer["peak"] for layer in report["layers"]}
+    assert peaks["model.layers.10"] < 65504 < peaks["model.layers.11"]
+    assert report["healthy"]
+    assert report["logprob_gap"] < 0.01
+    assert picture.read_bytes().startswith(b"\x89PNG")
+
+
+@full
+def test_a_healthy_model_gets_a_table():
+    result = run("vllm-platform", "doctor", DISTILGPT2, "--dtype", "float16")
+    assert result.returncode == 0, result.stderr
+    assert "Measuring each layer" in result.stderr
+    assert "transformer.h.5 " in result.stdout
+    assert result.stdout.splitlines()[-1].startswith("It fits float16 as it is")
+
+
+@full
+def test_a_prompt_that_calibration_misses(checkpoints):
+    from transformers import AutoTokenizer
+
+    def build():
+        from transformers import AutoModelForCausalLM
+
+        tokenizer = AutoTokenizer.from_pretrained(checkpoints.trapped())
+        tokenizer.add_tokens([f"<{TRAP_TOKEN}>"])
+        return AutoModelForCausalLM.from_pretrained(checkpoints.trapped()), tokenizer
+
+    model = checkpoints.save("trapped-word", build)
+    report = doctor(model, "--dtype", "half", "--prompt", f"a <{TRAP_TOKEN}>")
+    assert report["headroom_factors"]
+    assert any("recovery then cured" in note for note in report["notes"])
+
+
+@full
+def test_gptq_zero_points_read_the_wrong_way(checkpoints, tmp_path):
+    scheme = Scheme("gptq", group_size=64)
+    model, _ = write_quantized(overflows.smollm2(checkpoints), tmp_path, scheme)
+    config = json.loads((model / "config.json").read_text())
+    config["quantization_config"]["checkpoint_format"] = "gptq_v2"
+    (model / "config.json").write_text(json.dumps(config))
+    assert "finite but looks wrong" in doctor(model)["verdict"]
+
+
+@full
+def test_a_refusal_is_the_verdict(checkpoints, tmp_path):
+    model = shutil.copytree(checkpoints.tiny("qwen3"), tmp_path / "model")
+    tensors = load_file(model / "model.safetensors")
+    del tensors["lm_head.weight"]
+    save_file({n: t.clone() for n, t in tensors.items()}, model / "model.safetensors")
+    assert "lacks lm_head.weight" in doctor(model)["verdict"]
+
+
+def test_a_picture_that_cannot_be_written_is_refused_at_once():
+    result = run("vllm-platform", "doctor", "any", "--plot", "peaks.doc")
+    assert "must end in .png" in result.stderr

@@ -1,0 +1,115 @@
+"""Class G: weights that could only give garbage stop start-up, by name."""
+
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from gguf import GGUFReader
+from safetensors.torch import load_file, save_file
+
+from tests.support.gguf_models import GgufFiles
+from tests.support.quantize import Scheme, write_quantized
+from tests.support.server import Server, startup_error
+
+full = pytest.mark.full
+HALF = ("--dtype", "float16")
+
+
+def damaged(source, folder, name, value):
+    """`value` goes in one place; 0 goes everywhere, and None drops the tensor."""
+    shutil.copytree(source, folder := folder / "damaged")
+    tensors = {n: t.clone() for n, t in load_file(folder / "model.safetensors").items()}
+    if value is None:
+        del tensors[name]
+    elif value == 0:
+        tensors[name].zero_()
+    else:
+        tensors[name].view(-1)[77] = value
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+def refusal(*arguments, **options):
+    lines = startup_error(*arguments, **options).splitlines()
+    return next(line for line in lines if "CheckpointError: " in line)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "name", "value", "message"),
+    [
+        ("qwen3", "lm_head.weight", None, "lacks {}"),
+        ("llama", "model.layers.1.self_attn.k_proj.weight", None, "lacks {}"),
+        (
+            "gpt2",
+            "transformer.h.1.mlp.c_fc.weight",
+            1e5,
+            "{} holds 100000, which float16",
+        ),
+        pytest.param(
+            "qwen2", "model.embed_tokens.weight", None, "lacks {}", marks=full
+        ),
+        pytest.param(
+            "qwen3", "model.layers.0.mlp.up_proj.weight", None, "lacks {}", marks=full
+        ),
+        pytest.param(
+            "llama",
+            "model.layers.0.mlp.up_proj.weight",
+            torch.nan,
+            "{} holds nan",
+            marks=full,
+        ),
+        pytest.param(
+            "mixtral",
+            "model.layers.1.block_sparse_moe.experts.2.w2.weight",
+            torch.inf,
+            "{} holds inf",
+            marks=full,
+        ),
+    ],
+)
+def test_a_bad_tensor_is_named(
+    checkpoints, tmp_path, architecture, name, value, message
+):
+    model = damaged(checkpoints.tiny(architecture), tmp_path, name, value)
+    assert message.format(name) in refusal(model, *HALF)
+
+
+def test_an_all_zero_head(checkpoints, tmp_path):
+    model = damaged(checkpoints.tiny("qwen3"), tmp_path, "lm_head.weight", 0)
+    with Server(model, "--guards", "observe") as server:
+        assert server.complete("Hello").text == "!" * 8
+        assert server.metric("vllm:guard_preflight_findings_total") == 1
+    assert "lm_head.weight, is all zero" in refusal(model)
+
+
+@pytest.mark.parametrize("card", [None, pytest.param("t4", marks=full)])
+def test_nan_in_a_quantization_scale(checkpoints, tmp_path, card):
+    source, _ = write_quantized(checkpoints.tiny("qwen3"), tmp_path, Scheme("awq"))
+    name = "model.layers.1.self_attn.v_proj.scales"
+    model = damaged(source, tmp_path, name, torch.nan)
+    assert f"{name} holds nan" in refusal(model, card=card)
+
+
+@full
+def test_without_preflight_a_bad_scale_gives_garbage(checkpoints, tmp_path):
+    source, _ = write_quantized(checkpoints.tiny("qwen3"), tmp_path, Scheme("awq"))
+    model = damaged(source, tmp_path, "model.layers.0.mlp.down_proj.scales", torch.nan)
+    with Server(model, "--guards", "off") as server:
+        assert server.complete("Hello").text == "!" * 8
+
+
+@full
+def test_nan_in_a_gguf_block(tmp_path):
+    path = GgufFiles(tmp_path).quantized("qwen3", "Q4_0")
+    name = "blk.1.ffn_up.weight"
+    (tensor,) = [t for t in GGUFReader(path, "r+").tensors if t.name == name]
+    tensor.data[5, :2] = np.float16([np.nan]).view(np.uint8)
+    tensor.data.flush()
+    assert f"{name} holds nan" in refusal(path)
+
+
+def test_tensors_that_are_zero_on_purpose_pass(checkpoints, tmp_path):
+    name = "model.layers.1.mlp.down_proj.weight"
+    with Server(damaged(checkpoints.tiny("qwen2"), tmp_path, name, 0)) as server:
+        assert server.complete("Hello", ignore_eos=True).finish_reason == "length"

@@ -1,0 +1,102 @@
+"""What a faulty device does to a worker, for `Probe`."""
+
+import random
+
+import torch
+
+
+class Faults:
+    def probe_fill_cache_with_nan(self):
+        for cache in self.model_runner.kv_caches:
+            cache.fill_(torch.nan)
+
+    def probe_read_past_the_end(self):
+        """Attention gives the rest of a request's last block, and block 0, a weight of
+        zero instead of masking them."""
+        for layer in self._attention_layers():
+
+            def leak(*args, attend=layer.impl.forward, output, **kwargs):
+                attend(*args, output=output, **kwargs)
+                cache, step = args[4:6]
+                for i, length in enumerate(step.seq_lens):
+                    last = step.block_table[i, (length - 1) // cache.shape[2]]
+                    rows = slice(*step.query_start_loc[i : i + 2])
+                    output[rows] += (0 * cache[[0, int(last)]]).sum()
+
+            self._patch(layer.impl, "forward", leak)
+
+    def probe_use_textbook_tanh(self):
+        def tanh_(x):
+            return x.copy_(((2 * x).exp() - 1) / ((2 * x).exp() + 1))
+
+        self._patch(torch.Tensor, "tanh_", tanh_)
+
+    def probe_corrupt_layer(self, name, skip=0, times=1, value="nan"):
+        layer = self.model_runner.model.get_submodule(name)
+        forward, calls = layer.forward, iter(range(-skip, 10**9))
+
+        def corrupt(*args, **kwargs):
+            output = forward(*args, **kwargs)
+            if 0 <= next(calls) < times:
+                (output[0] if isinstance(output, tuple) else output)[-1, 3] = float(
+                    value
+                )
+            return output
+
+        self._patch(layer, "forward", corrupt)
+
+    def probe_strike_at_random(self, seed, count, rate):
+        """Before some steps, spoils one value: in a running request's cache, or in
+        what one of the layers is about to give."""
+        runner, chance = self.model_runner, random.Random(seed)
+        prepare_attn, armed = runner.prepare_attn, []
+        self._strikes = {"cache": 0, "activation": 0}
+
+        def strike(batch):
+            tables, slots = prepare_attn(batch)
+            if sum(self._strikes.values()) >= count or chance.random() > rate:
+                return tables, slots
+            request = chance.randrange(batch.num_reqs)
+            value = chance.choice([torch.nan, torch.inf, -torch.inf])
+            known = int(batch.positions[batch.query_start_loc_np[request]])
+            kind = chance.choice(["cache", "activation"]) if known else "activation"
+            self._strikes[kind] += 1
+            if kind == "cache":
+                cache, position = (
+                    chance.choice(runner.kv_caches),
+                    chance.randrange(known),
+                )
+                block, slot = divmod(position, cache.shape[2])
+                cache[tables[0][request, block], 0, slot, -1] = value
+            else:
+                row = int(batch.query_start_loc_np[request + 1]) - 1
+                armed[:] = [chance.choice(layers), row, chance.randrange(64), value]
+            return tables, slots
+
+        def spoil(layer, _inputs, output):
+            if armed and armed[0] is layer:
+                _, row, channel, value = armed
+                (output[0] if isinstance(output, tuple) else output)[row, channel] = (
+                    value
+                )
+                armed.clear()
+
+        layers = [m for n, m in runner.model.named_modules() if n.endswith("_proj")]
+        self._undo += [layer.register_forward_hook(spoil).remove for layer in layers]
+        self._patch(runner, "prepare_attn", strike)
+
+    def probe_count_strikes(self):
+        return self._strikes
+
+    def probe_repair(self):
+        while self._undo:
+            self._undo.pop()()
+
+    _undo = []
+
+    def _patch(self, owner, name, value):
+        setattr(owner, name, value)
+        self._undo.append(lambda: delattr(owner, name))
+
+    def _attention_layers(self):
+        return self.vllm_config.compilation_config.static_forward_context.values()

@@ -1,0 +1,109 @@
+"""Edits that make a healthy model overflow float16, each in a different place.
+
+Most keep the model's function, since powers of two cancel exactly in float32.
+"""
+
+import json
+import re
+
+import torch
+from safetensors.torch import save_file
+
+from tests.support.models import SMOLLM2, byte_tokenizer, tiny_model
+
+
+def scale(model, pattern, factor, rows=slice(None)):
+    matched = [p for name, p in model.named_parameters() if re.search(pattern, name)]
+    assert matched, pattern
+    for parameter in matched:
+        parameter.data[rows] *= factor
+        assert parameter.abs().max() < 60_000, "the weights themselves must fit"
+
+
+def gated_product(model, layer=1, unit=5):
+    mlp = model.model.layers[layer].mlp
+    scale(mlp, "up_proj", 2**16, unit)
+    mlp.down_proj.weight.data[:, unit] /= 2**8
+
+
+def values(model, layer=0):
+    scale(model.model.layers[layer].self_attn, "v_proj", 2**16)
+    scale(model.model.layers[layer].self_attn, "o_proj.weight", 2**-10)
+
+
+def queries(model, layer=1):
+    attention = model.model.layers[layer].self_attn
+    scale(attention, "q_proj", 2**15)
+    if not hasattr(attention, "q_norm"):
+        scale(attention, "k_proj", 2**-15)
+
+
+def stream(model, layer=0, channel=7):
+    """Every block adds 2^13 to 2^16 times as much, and one channel most of all."""
+    factor = 2**16 if model.config.model_type == "gpt2" else 2**13
+    scale(model, r"embed_tokens|wte|wpe|o_proj|down_proj|c_proj", factor)
+    if not model.config.tie_word_embeddings:
+        return scale(model, rf"layers\.{layer}\.self_attn\.o_proj", 8, channel)
+    scale(model, r"model\.norm\.weight|ln_f", 1 / factor)
+
+
+def sandwich(model):
+    """As in Gemma 3, the norms after each block write huge values to the stream."""
+    for name, weight in model.named_parameters():
+        if re.search("post_(feedforward|mlp)_layernorm", name):
+            weight.data = 30_000 * (1 + weight.data.abs() / 4)
+    scale(model, r"layers\.1\.mlp\.down_proj", 2**16)
+
+
+def experts(model, layer=1):
+    block = model.model.layers[layer].mlp.experts
+    block.gate_up_proj.data[:, block.gate_up_proj.shape[1] // 2 :] *= 2**15
+    block.down_proj.data /= 2**6
+
+
+def overflowing(checkpoints, architecture, *edits, **settings):
+    def build():
+        model = tiny_model(architecture, **settings)
+        for edit in edits:
+            edit(model)
+        # So that the checkpoint and the float32 oracle hold the very same weights.
+        return model.half().float(), byte_tokenizer()
+
+    name = "-".join([architecture, *(edit.__name__ for edit in edits), *settings])
+    return checkpoints.save(name, build)
+
+
+def smollm2(checkpoints):
+    """Its massive activation, raised from 24,000 to about what Gemma 3 reaches."""
+
+    def build():
+        from transformers import AutoModelForCausalLM, AutoTokenizer
+
+        model = AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.bfloat16)
+        model.model.layers[11].mlp.down_proj.weight.data[507] *= 32
+        scale(model, r"layers\.20\.mlp\.up_proj", 2**11)
+        scale(model, r"layers\.20\.mlp\.down_proj", 2**-11)
+        return model, AutoTokenizer.from_pretrained(SMOLLM2)
+
+    return checkpoints.save("overflowing-smollm2", build)
+
+
+def lora(path, folder):
+    """An adapter in PEFT's layout, and the checkpoint with it merged in."""
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(path)
+    targets, tensors = ["v_proj", "o_proj", "down_proj"], {}
+    for name, layer in model.named_modules():
+        if name.endswith(tuple(targets)):
+            a = (torch.randn(8, layer.in_features) / 4).half()
+            b = (torch.randn(layer.out_features, 8) * layer.weight.std() / 2).half()
+            layer.weight.data += b.float() @ a.float()
+            tensors[f"base_model.model.{name}.lora_A.weight"] = a
+            tensors[f"base_model.model.{name}.lora_B.weight"] = b
+    model.save_pretrained(folder / "merged")
+    (adapter := folder / "adapter").mkdir()
+    save_file(tensors, adapter / "adapter_model.safetensors")
+    config = {"r": 8, "lora_alpha": 8, "target_modules": targets, "peft_type": "LORA"}
+    (adapter / "adapter_config.json").write_text(json.dumps(config))
+    return adapter, folder / "merged"
