@@ -1,4 +1,4 @@
-"""Watches an uncompiled forward pass, and measures what enters and leaves each layer."""
+"""Measures what enters and leaves each layer of an uncompiled forward pass."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager

@@ -237,7 +237,7 @@ class TestSmollm2:
 
 @full
 def test_other_factors_do_not_reuse_compiled_code(checkpoints, tmp_path):
-    """The options are the same each time, and so is the path: only the weights differ."""
+    """The options and the path are the same each time: only the weights differ."""
     model, env = tmp_path / "model", {"VLLM_CACHE_ROOT": str(tmp_path)}
     scaled = overflowing(checkpoints, "qwen3", stream)
     for source in (checkpoints.tiny("qwen3"), scaled, scaled):

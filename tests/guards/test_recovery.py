@@ -1,4 +1,4 @@
-"""Classes C to F through HTTP: each fault with the guards off, and then with them on."""
+"""Classes C to F through HTTP: each fault with the guards off, and then on."""
 
 import random
 import time

@@ -16,11 +16,12 @@ class Theirs(AsyncScheduler):
         super().add_request(request)
 
 for sentinel in (False, True):
+    options = {"sentinel": sentinel, "headroom": False}
     llm = LLM(
         sys.argv[1],
         dtype="float16",
         scheduler_cls=Theirs,
-        additional_config={"platform_plugins": {"sentinel": sentinel, "headroom": False}},
+        additional_config={"platform_plugins": options},
     )
     prompts = [{"prompt_token_ids": [int(sys.argv[2])]}, "healthy"]
     outputs = llm.generate(prompts, SamplingParams(temperature=0, max_tokens=3))

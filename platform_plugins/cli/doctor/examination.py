@@ -13,9 +13,9 @@ from platform_plugins.cli.doctor.reference import Unavailable, reference_logprob
 from platform_plugins.cli.doctor.report import MAX_PROMPT_TOKENS, LayerPeak, Report
 
 TEXT = (
-    "The village stood at the foot of a hill, where the river turned to the south. Every "
-    "morning the baker opened his shop before the sun came up, and the smell of fresh "
-    "bread filled the street. The children walked to school together, and in the "
+    "The village stood at the foot of a hill, where the river turned to the south. "
+    "Every morning the baker opened his shop before the sun came up, and the smell of "
+    "fresh bread filled the street. The children walked to school together, and in the "
     "afternoon they played in the fields until it was time to go home for dinner."
 )
 

@@ -5,9 +5,9 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 MAX_PROMPT_TOKENS = 2048
-# On the doctor's text, working models score under 60, and misread ones in the thousands.
+# On the doctor's text, small working models score in the tens.
 _SUSPECT_PERPLEXITY = 300
-# In nats a token. Rounding gives about a fifth of these.
+# In nats a token. Rounding gives far less.
 _SUSPECT_GAP = {"float32": 0.01, "float16": 0.05, "bfloat16": 0.25}
 
 
@@ -89,9 +89,8 @@ class Report:
             lines.append(f"{'Layer':<{width}}{'Peak':>12}{'Of limit':>10}  Where")
             for layer in self.layers:
                 share = f"{layer.peak / self.limit:.1%}"
-                lines.append(
-                    f"{layer.layer:<{width}}{layer.peak:>12,.1f}{share:>10}  {layer.where}"
-                )
+                figures = f"{layer.peak:>12,.1f}{share:>10}"
+                lines.append(f"{layer.layer:<{width}}{figures}  {layer.where}")
             lines.append("")
         for site, factor in self.headroom_factors.items():
             lines.append(f"Headroom divides {site} by {factor}.")

@@ -1,1 +1,1 @@
-"""Keeps float16 activations in range, by powers of two that leave the function alone."""
+"""Keeps float16 activations in range, by powers of two that cancel out."""

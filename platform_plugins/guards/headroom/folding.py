@@ -78,7 +78,7 @@ def _try_tensors(layer: Any, rows: torch.Tensor, agree: Callable[[bool], bool]) 
 
 
 def _targets(layer: Any, rows: torch.Tensor) -> list[tuple[torch.Tensor, torch.Tensor]]:
-    """The tensors that the output is proportional to, each with `rows` shaped for it."""
+    """The tensors that the output is proportional to, with `rows` shaped for each."""
     targets = []
     for name, tensor in [*layer.named_parameters(), *layer.named_buffers()]:
         if name.rpartition(".")[2] not in ("weight", "weight_scale", "scales"):

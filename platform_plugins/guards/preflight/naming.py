@@ -33,7 +33,7 @@ def missing_name(canary: Canary, model: Any, present: Collection[str]) -> str:
 def blame(
     suspect: str, tensors: Iterable[tuple[str, torch.Tensor]], dtype: torch.dtype
 ) -> str | None:
-    """What is wrong with the tensor that most likely filled `suspect`, if any is bad."""
+    """What is wrong with the bad tensor that most likely filled `suspect`."""
     faults = dict(_faults(tensors, dtype))
     if not faults:
         return None
