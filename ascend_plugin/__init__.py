@@ -4,6 +4,7 @@ from ascend_plugin.detection import detect
 from ascend_plugin.software import describe
 from platform_plugins.core_kernels import PORTABLE_GEMM, TORCH_ATTENTION
 from platform_plugins.hardware import Hardware, Kernel
+from platform_plugins.options import REDUCTIONS
 
 HARDWARE = Hardware(
     name="ascend",
@@ -16,7 +17,7 @@ HARDWARE = Hardware(
         TORCH_ATTENTION,
     ),
     quantized_gemms=(Kernel("ascend", "ascend_plugin.gemm.AscendGemm"), PORTABLE_GEMM),
-    fp32_reductions=("attention", "gemm", "allreduce", "logits"),
+    fp32_reductions=REDUCTIONS,
     software=describe,
     selftest="ascend_plugin.selftest",
 )

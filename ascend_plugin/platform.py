@@ -33,10 +33,6 @@ class AscendPlatform(TritonlessPlatform):
         stand_in_for_cuda()
 
     @classmethod
-    def known_holes(cls, vllm_config: "VllmConfig") -> set[str]:
-        return {"attention", "gemm"}
-
-    @classmethod
     def prepare_worker(cls, vllm_config: "VllmConfig") -> None:
         from ascend_plugin.layers import register_layers
 

@@ -16,13 +16,12 @@ from tests.support.server import Server
 PROMPT = "Story {}: once upon a time, in a town by the sea, there lived"
 
 
-def served_rate(server, clients, num_tokens):
+def served_rate(server, clients, num_tokens, **parameters):
     """Tokens a second for all clients together, from the first token to the last."""
 
     def arrival_times(client):
-        stream = server.request(
-            PROMPT.format(client), num_tokens, stream=True, ignore_eos=True
-        )
+        options = {"stream": True, "ignore_eos": True} | parameters
+        stream = server.request(PROMPT.format(client), num_tokens, **options)
         return [
             time.perf_counter() for chunk in stream for _ in chunk.choices[0].token_ids
         ]

@@ -14,6 +14,9 @@ from benchmarks.cpu_serving import served_rate
 from tests.support.models import SMOLLM2
 from tests.support.server import Server
 
+# Never satisfied, so that every stream is equally long with the runaway guard watching.
+GRAMMAR = {"ignore_eos": False, "structured_outputs": {"regex": "([a-z]+ )+\\x01"}}
+
 
 def peak_memory(server):
     """The highest resident size of any of its processes, in MiB."""
@@ -36,6 +39,9 @@ def main():
                 figures["start-up, s"][guards].append(server.startup_seconds)
                 figures["peak memory, MiB"][guards].append(peak_memory(server))
                 served_rate(server, 16, 4)
+                figures["tokens/s, 16 grammars"][guards] += [
+                    served_rate(server, 16, 48, **GRAMMAR) for _ in range(3)
+                ]
                 for clients in (1, 16):
                     figures[f"tokens/s, {clients} at once"][guards] += [
                         served_rate(server, clients, 48) for _ in range(3)

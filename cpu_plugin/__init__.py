@@ -4,6 +4,7 @@ from platform import machine  # `platform` is also this package's submodule
 
 from platform_plugins.core_kernels import PORTABLE_GEMM, TORCH_ATTENTION
 from platform_plugins.hardware import Detection, Hardware, Kernel, Presence
+from platform_plugins.options import REDUCTIONS
 
 
 def detect() -> Detection:
@@ -24,6 +25,6 @@ HARDWARE = Hardware(
         Kernel("fbgemm", "cpu_plugin.dense.FbgemmGemm"),
         Kernel("portable", "cpu_plugin.dense.PortableGemm"),
     ),
-    fp32_reductions=("attention", "gemm", "allreduce", "logits"),
+    fp32_reductions=REDUCTIONS,
     last_resort=True,
 )

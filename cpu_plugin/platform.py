@@ -30,10 +30,6 @@ class CpuPluginPlatform(TritonlessPlatform, CpuPlatform):
         register_lazy_cache_allocation()
 
     @classmethod
-    def known_holes(cls, vllm_config: "VllmConfig") -> set[str]:
-        return {"attention", "gemm"}
-
-    @classmethod
     def prepare_worker(cls, vllm_config: "VllmConfig") -> None:
         from cpu_plugin.linear import register_dense_gemms
 

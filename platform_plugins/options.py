@@ -51,6 +51,11 @@ class Options(BaseModel):
         description="Recompute, trace and try to cure a request that the sentinel "
         "flags before failing it.",
     )
+    runaway: bool = Field(
+        default=True,
+        description="End output that a grammar has trapped in whitespace or one token, "
+        "and refuse oversized grammars.",
+    )
     fp32_reduce: tuple[str, ...] = Field(
         default=("auto",),
         description="What to sum in fp32: 'auto' closes this chip's known holes; "

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from vllm.config import get_current_vllm_config_or_none
 from vllm.v1.attention.backend import AttentionBackend, AttentionImpl
 from vllm.v1.kv_cache_interface import AttentionSpec
 from vllm.v1.kv_cache_layout import KVCacheLayout
@@ -112,6 +113,9 @@ class AscendAttentionBackend(AttentionBackend):
     def supports_combination(
         cls, head_size: int, dtype: torch.dtype, kv_cache_dtype: str | None, *rest: Any
     ) -> str | None:
+        config = get_current_vllm_config_or_none()
+        if config and config.model_config and config.model_config.is_hybrid:
+            return "blocks as large as a hybrid model's state not supported"
         if kv_cache_dtype in (None, "auto", str(dtype).removeprefix("torch.")):
             return None
         return "a KV cache in another dtype than the model's not supported"

@@ -5,11 +5,12 @@ from typing import Any
 import torch
 from vllm.config import get_current_vllm_config
 from vllm.platforms import current_platform
-from vllm.v1.attention.backend import AttentionBackend, AttentionImpl
+from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionType
 
 from platform_plugins.attention.check import check_on_device
 from platform_plugins.attention.step_builder import AttentionStepBuilder
 from platform_plugins.kernels.attention_step import AttentionStep
+from platform_plugins.kernels.encoder_attention import encoder_attention
 from platform_plugins.kernels.torch_attention import (
     paged_attention,
     plan_step,
@@ -46,6 +47,7 @@ class TorchAttentionImpl(AttentionImpl):
         self.logits_soft_cap = logits_soft_cap
         self.kv_sharing_target_layer_name = kv_sharing_target_layer_name
         self.sinks = sinks
+        self.attn_type = attn_type
         vllm_config = get_current_vllm_config()
         in_fp32 = "attention" in current_platform.reductions(vllm_config)
         self.acc_dtype = torch.float32 if in_fp32 else vllm_config.model_config.dtype
@@ -65,6 +67,20 @@ class TorchAttentionImpl(AttentionImpl):
     ) -> torch.Tensor:
         if attn_metadata is None:  # vLLM's memory profiling run, which has no cache
             return output.zero_()
+        if self.attn_type == AttentionType.ENCODER_ONLY:
+            encoder_attention(
+                query,
+                key,
+                value,
+                output,
+                attn_metadata.query_start_loc,
+                self.scale,
+                self.sliding_window,
+                self.logits_soft_cap,
+                self.alibi_slopes,
+                self.acc_dtype,
+            )
+            return output
         plan = plan_step(attn_metadata, kv_cache, self.num_heads, self.sliding_window)
         if self.kv_sharing_target_layer_name is None:
             num_tokens = attn_metadata.num_actual_tokens
@@ -101,6 +117,10 @@ class TorchAttentionBackend(AttentionBackend):
     @classmethod
     def supports_sliding_window(cls) -> bool:
         return True
+
+    @classmethod
+    def supports_attn_type(cls, attn_type: str) -> bool:
+        return attn_type in (AttentionType.DECODER, AttentionType.ENCODER_ONLY)
 
     @classmethod
     def supports_sink(cls) -> bool:

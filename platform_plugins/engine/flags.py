@@ -36,6 +36,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("headroom_factors", _SetOption, metavar="JSON")
     add("sentinel", _SwitchOption)
     add("recovery", _SwitchOption)
+    add("runaway", _SwitchOption)
     add("fp32_reduce", _SetOption, nargs="+", metavar="NAME")
     add("attention_reduce_in_fp32", _SwitchOption)
     add("gemm_kernel", _SetOption, metavar="NAME")

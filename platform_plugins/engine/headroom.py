@@ -14,6 +14,7 @@ from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.tokenizers import cached_tokenizer_from_config
 
 from platform_plugins.engine.held_model import HeldModel
+from platform_plugins.engine.hybrid import has_gated_delta_layers
 from platform_plugins.guards.headroom import calibration
 from platform_plugins.guards.headroom.keeper import Headroom
 from platform_plugins.guards.headroom.peaks import Peak
@@ -188,11 +189,14 @@ def why_unrecognised(vllm_config: VllmConfig) -> str | None:
     model = vllm_config.model_config
     if model.is_encoder_decoder or vllm_config.diffusion_config:
         return "it does not recognise this kind of model"
-    if model.use_mla or model.is_hybrid or model.is_attention_free:
-        return "it does not recognise MLA or state-space layers"
+    has_state = model.is_hybrid or model.is_attention_free
+    if model.use_mla or (has_state and not has_gated_delta_layers(model)):
+        return "it does not recognise MLA, or this kind of state-space layer"
     if vllm_config.parallel_config.pipeline_parallel_size > 1:
         return None  # what follows could differ between stages, which have to agree
     for layer in vllm_config.compilation_config.static_forward_context.values():
+        if calibration.is_gated_delta(layer):
+            continue
         if isinstance(layer, AttentionLayerBase) and (
             not isinstance(layer, Attention) or layer.kv_sharing_target_layer_name
         ):

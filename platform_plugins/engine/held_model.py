@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
-from vllm.config import CompilationMode, set_current_vllm_config
+from vllm.config import set_current_vllm_config
 from vllm.distributed import get_pp_group, get_tp_group
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.models.interfaces import supports_multimodal
@@ -68,7 +68,7 @@ class HeldModel:
             for module in self.module.modules():
                 if "do_not_compile" in vars(module):
                     stack.enter_context(replaced(module, "do_not_compile", True))
-            if runner.compilation_config.mode == CompilationMode.STOCK_TORCH_COMPILE:
+            if runner.compilation_config.mode:  # vLLM also compiles single layers
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             if (graphs := getattr(runner, "cudagraph_manager", None)) is not None:
                 stack.enter_context(replaced(graphs, "_graphs_captured", False))

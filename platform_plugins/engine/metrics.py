@@ -13,6 +13,7 @@ from vllm.config import VllmConfig
 from vllm.v1.metrics.loggers import AggregateStatLoggerBase
 from vllm.v1.metrics.stats import SchedulerStats
 
+from platform_plugins.guards import runaway
 from platform_plugins.guards.sentinel import CAUSES
 
 
@@ -53,7 +54,12 @@ PREFLIGHT = Metric(
     "vllm:guard_preflight_findings",
     "Faults in the weights that preflight would have refused, in observe mode.",
 )
-METRICS = (FLAGGED, FAILED, EVICTED, RECOMPUTED, TRACED, RESCALED, PREFLIGHT)
+RUNAWAY = Metric(
+    "vllm:guard_runaway_requests",
+    "Requests whose output under a grammar could not end by itself.",
+    runaway.CAUSES,
+)
+METRICS = (FLAGGED, FAILED, EVICTED, RECOMPUTED, TRACED, RESCALED, PREFLIGHT, RUNAWAY)
 
 
 class GuardCounts:

@@ -1,6 +1,6 @@
-"""The three places where we wrap a vLLM function to put the guards in.
+"""The places where we wrap a vLLM function to put the guards in.
 
-Each has a public hook that would harm a working setup. Delete a patch when vLLM
+The public hook for each would harm a working setup. Delete a patch when vLLM
 lets a plugin add to the class that it chose, rather than choose in its place.
 """
 
@@ -9,14 +9,18 @@ from typing import Any
 
 from vllm.config import SchedulerConfig
 from vllm.platforms import current_platform
+from vllm.v1.engine.input_processor import InputProcessor
 from vllm.v1.metrics.loggers import StatLoggerManager
 from vllm.v1.worker.worker_base import WorkerWrapperBase
+
+from platform_plugins.options import read_options
 
 
 def install_guards() -> None:
     _guard_scheduler()
     _guard_runner()
     _export_counters()
+    _limit_grammars()
 
 
 def _guard_scheduler() -> None:
@@ -63,3 +67,20 @@ def _export_counters() -> None:
         self.stat_loggers.insert(0, GuardStatLogger(vllm_config, self.engine_indexes))
 
     StatLoggerManager.__init__ = __init__
+
+
+def _limit_grammars() -> None:
+    # The platform's `validate_request` comes after vLLM has parsed the grammar.
+    stock = InputProcessor._validate_params
+
+    @functools.wraps(stock)
+    def _validate_params(self: InputProcessor, params: Any, *a: Any, **kw: Any) -> Any:
+        from platform_plugins.engine.request_limits import check_grammar
+
+        if getattr(params, "structured_outputs", None) is not None:
+            options = read_options(self.vllm_config.additional_config)
+            if options.runs("runaway") and options.enforcing:
+                check_grammar(params)
+        return stock(self, params, *a, **kw)
+
+    InputProcessor._validate_params = _validate_params

@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 import vllm.envs
+from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
@@ -82,9 +83,13 @@ class GuardedRunner(GPUModelRunner):
         step = partial(super().execute_model, scheduler_output, *args, **kwargs)
         if (orders := getattr(scheduler_output, ORDERS, None)) is None:
             return step()
-        if orders.diagnose is None:
+        if orders.scrub:
+            self._zero_states(sorted(orders.scrub))
+        if orders.trace:
             with self._diagnostician.tracing(orders.trace):
                 return step()
+        if orders.diagnose is None:
+            return step()
         output = step()
         report, self._report = self._report, Report()
         for request_id in orders.diagnose:
@@ -94,6 +99,12 @@ class GuardedRunner(GPUModelRunner):
     def prepare_inputs(self, *args: Any, **kwargs: Any) -> InputBatch:
         batch = self._diagnostician.batch = super().prepare_inputs(*args, **kwargs)
         return batch
+
+    def _zero_states(self, block_ids: list[int]) -> None:
+        for layer in self.compilation_config.static_forward_context.values():
+            if isinstance(layer, MambaBase):
+                for states in layer.kv_cache:
+                    states[block_ids] = 0
 
     def _start_sentinel(self, options: Options) -> None:
         if self.sampler is None:  # a pooling model, or not the last pipeline stage

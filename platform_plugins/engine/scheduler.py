@@ -11,18 +11,18 @@ from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
-from vllm.v1.metrics.stats import SchedulerStats
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 
 from platform_plugins.engine import metrics
 from platform_plugins.engine.eviction import Scrubber
+from platform_plugins.engine.faults import faults_in
+from platform_plugins.engine.runaway import RunawayScheduler
 from platform_plugins.guards.recovery import Hopeless, Orders, Report, Retries
 from platform_plugins.guards.sentinel import Fault
 from platform_plugins.guards.tracing import replaced
 from platform_plugins.log import get_logger
 from platform_plugins.mixing import mixed
-from platform_plugins.options import read_options
 
 logger = get_logger(__name__)
 
@@ -36,11 +36,9 @@ def guarded_scheduler(chosen: type) -> type:
     return mixed(GuardedScheduler, chosen) if issubclass(chosen, Scheduler) else chosen
 
 
-class GuardedScheduler(Scheduler):
+class GuardedScheduler(RunawayScheduler):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._options = read_options(self.vllm_config.additional_config)
-        self._guard_counts = metrics.GuardCounts()
         self._scrubber = Scrubber(self.kv_cache_manager)
         self._observed: WeakSet[Request] = WeakSet()
         self._retries: WeakKeyDictionary[Request, Retries] = WeakKeyDictionary()
@@ -51,26 +49,27 @@ class GuardedScheduler(Scheduler):
         self._awaits_report = False
 
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
+        diagnose = None
         if self._wants_report or self._awaits_report:
-            return self._schedule_nothing(*args, **kwargs)
-        output = super().schedule(*args, **kwargs)
-        traced = frozenset(
+            # A cure can outdate the cache, so no token may follow it before its report.
+            with replaced(self, "_pause_state", PauseState.PAUSED_ALL):
+                output = super().schedule(*args, **kwargs)
+            if not self._awaits_report:
+                diagnose = tuple(self._undiagnosed)
+                self._wants_report, self._awaits_report = False, True
+        else:
+            output = super().schedule(*args, **kwargs)
+        trace = frozenset(
             request.request_id
             for request, retries in self._retries.items()
             if request.num_tokens < retries.traced_until
             and request.request_id in output.num_scheduled_tokens
         )
-        if traced:
-            setattr(output, ORDERS, Orders(trace=traced))
-        return output
-
-    def _schedule_nothing(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
-        """A cure can outdate the cache, so no step may follow it before its report."""
-        with replaced(self, "_pause_state", PauseState.PAUSED_ALL):
-            output = super().schedule(*args, **kwargs)
-        if not self._awaits_report:
-            setattr(output, ORDERS, Orders(diagnose=tuple(self._undiagnosed)))
-            self._wants_report, self._awaits_report = False, True
+        if dirty := frozenset(self._scrubber.take()):
+            fresh = output.new_block_ids_to_zero or ()
+            output.new_block_ids_to_zero = sorted(dirty.union(fresh))
+        if trace or dirty or diagnose is not None:
+            setattr(output, ORDERS, Orders(trace, dirty, diagnose))
         return output
 
     def update_from_output(
@@ -99,35 +98,17 @@ class GuardedScheduler(Scheduler):
             outputs.setdefault(client_index, EngineCoreOutputs()).outputs.append(error)
         return outputs
 
-    def make_stats(self, *args: Any, **kwargs: Any) -> SchedulerStats | None:
-        stats = super().make_stats(*args, **kwargs)
-        if stats is not None:
-            self._guard_counts.move_to(stats)
-        return stats
-
-    def _get_new_block_ids_to_zero(self) -> list[int] | None:
-        block_ids = super()._get_new_block_ids_to_zero()
-        if dirty := self._scrubber.take():
-            block_ids = sorted(dirty.union(block_ids or ()))
-        return block_ids
-
     def _take_faults(
         self, output: ModelRunnerOutput
     ) -> Iterator[tuple[Request, Fault]]:
-        flags = output.num_nans_in_logits
-        if not flags or min(flags.values()) >= 0:
+        if not self._options.runs("sentinel"):
             return
-        output.num_nans_in_logits = None
-        for request_id, tokens in zip(
-            output.req_ids, output.sampled_token_ids, strict=True
-        ):
-            request = self.requests.get(request_id)
-            # A prompt's earlier chunks have a row of logits too, but emit no token.
-            if not flags[request_id] or not tokens or request is None:
+        for request_id, fault in faults_in(output):
+            if (request := self.requests.get(request_id)) is None:
                 continue
             dropped = request.drop_stale_output and request.num_stale_output_tokens > 0
             if not dropped and not request.is_finished():
-                yield request, Fault.from_flag(flags[request_id])
+                yield request, fault
 
     def _observe(self, request: Request, fault: Fault) -> None:
         if request not in self._observed:

@@ -2,6 +2,10 @@
 
 from typing import TYPE_CHECKING, Any
 
+from platform_plugins.engine.hybrid import (
+    has_gated_delta_layers,
+    register_gated_delta_layers,
+)
 from platform_plugins.engine.platform import PluginPlatform
 from platform_plugins.quantization import gguf
 
@@ -33,6 +37,16 @@ class TritonlessPlatform(PluginPlatform):
         cls.refuse_unsupported(vllm_config)
         vllm_config.parallel_config.disable_custom_all_reduce = True
         vllm_config.compilation_config.cudagraph_capture_sizes = []
+
+    @classmethod
+    def known_holes(cls, vllm_config: "VllmConfig") -> set[str]:
+        return {"attention", "gemm", "state"}
+
+    @classmethod
+    def prepare_worker(cls, vllm_config: "VllmConfig") -> None:
+        super().prepare_worker(vllm_config)
+        if has_gated_delta_layers(vllm_config.model_config):
+            register_gated_delta_layers()
 
     @classmethod
     def get_attn_backend_cls(
@@ -69,7 +83,11 @@ class TritonlessPlatform(PluginPlatform):
             f"{model.quantization} quantization": (
                 model.quantization not in (None, gguf.METHOD, *METHODS)
             ),
-            "state-space and hybrid models": model.is_hybrid or model.is_attention_free,
+            "state-space layers other than Qwen's gated delta net": (
+                (model.is_hybrid or model.is_attention_free)
+                and not has_gated_delta_layers(model)
+            ),
+            "ReplaySSM": vllm_config.cache_config.use_replayssm,
             "MLA models": model.use_mla,
             "encoder-decoder models": model.is_encoder_decoder,
             "diffusion models": vllm_config.diffusion_config,
@@ -91,6 +109,7 @@ class TritonlessPlatform(PluginPlatform):
                 f"{sampling} rejection sampling": sampling != "standard",
                 "probabilistic drafts": speculation.draft_sample_method
                 == "probabilistic",
+                "speculation with a hybrid model": model.is_hybrid,
                 "adaptive verification": speculation.enable_adaptive_verification,
             }
         return features

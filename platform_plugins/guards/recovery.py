@@ -29,6 +29,8 @@ class Orders:
     """What the scheduler asks of the workers, beside a step."""
 
     trace: frozenset[str] = frozenset()
+    scrub: frozenset[int] = frozenset()
+    """Blocks whose recurrent states to zero. vLLM zeroes only keys and values."""
     diagnose: tuple[str, ...] | None = None
     """Asks for a `Report`. The step has no tokens."""
 

@@ -51,6 +51,9 @@ class Fault:
     def explain(self, sampling_params: Any, position: int, dtype: str) -> str:
         """The error message. It names parameters but never quotes their values."""
         symptom = _SYMPTOMS[self.state]
+        cause = self.diagnosis or _likely_cause(dtype)
+        if sampling_params is None:
+            return f"The model's pooled output was non-finite ({symptom}). {cause}"
         if not self.model_at_fault:
             names = ", ".join(_parameters_in_use(sampling_params))
             return (
@@ -60,8 +63,7 @@ class Fault:
             )
         return (
             f"The model's logits were non-finite ({symptom}) at output token "
-            f"{position}, so no token was emitted. "
-            f"{self.diagnosis or _likely_cause(dtype)}"
+            f"{position}, so no token was emitted. {cause}"
         )
 
 

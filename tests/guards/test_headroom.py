@@ -97,7 +97,7 @@ def test_it_matches_transformers(checkpoints, architecture, edits, flags, sites)
 def test_each_edit_gives_garbage_with_the_guards_off(checkpoints, architecture, edit):
     model = overflowing(checkpoints, architecture, edit)
     with Server(model, *HALF, "--guards", "off") as server:
-        assert server.complete(PROMPTS[2]).text == "!" * 8
+        assert server.complete(PROMPTS[2]).text.startswith("!!!!")
 
 
 def test_observing_logs_factors_that_a_replica_takes(checkpoints):

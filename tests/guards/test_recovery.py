@@ -123,7 +123,7 @@ def test_a_rare_word_is_cured_while_serving(checkpoints, tensor, flags):
         seeded = {
             "temperature": 0.8,
             "seed": 5,
-            "structured_outputs": {"regex": "[ab]+"},
+            "structured_outputs": {"regex": "[ab]{60}"},
         }
         sampled = server.complete(HEALTHY, 60, ignore_eos=True, **seeded).token_ids
         options = {"logprobs": 0, "ignore_eos": True}

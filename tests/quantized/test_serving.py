@@ -2,15 +2,13 @@
 
 import codecs
 import json
-from pathlib import Path
 
 import pytest
-from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
 
-from tests.support.models import SMOLLM2, random_prompt
+from tests.support.models import random_prompt
 from tests.support.oracle import assert_greedy
-from tests.support.quantize import Scheme, write_quantized
+from tests.support.quantize import Scheme, plain_smollm2, write_quantized
 from tests.support.server import PROBE, Server, startup_error
 
 full = pytest.mark.full
@@ -38,13 +36,7 @@ def check(quantized, dequantized, *flags, prompts=PROMPTS, tokens=12, **options)
     ids=lambda scheme: scheme.method,
 )
 def test_smollm2(tmp_path, scheme):
-    source = Path(
-        snapshot_download(SMOLLM2, allow_patterns=["*.json", "*.txt", "model.*"])
-    )
-    (plain := tmp_path / "source").mkdir()
-    for file in filter(Path.is_file, source.iterdir()):
-        (plain / file.name).symlink_to(file)
-    quantized, dequantized = write_quantized(plain, tmp_path, scheme)
+    quantized, dequantized = write_quantized(plain_smollm2(tmp_path), tmp_path, scheme)
     prompts = ["The capital of France is", "def fibonacci(n):"]
     with Server(quantized, *PROBE) as server:
         for choice in server.complete_together(prompts, 16, logprobs=0):

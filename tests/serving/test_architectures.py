@@ -81,7 +81,7 @@ def test_options_and_answers_with_two_workers(checkpoints, parallel):
 @pytest.mark.parametrize(
     ("architecture", "flags", "named"),
     [
-        ("qwen3_5_text", (), "state-space and hybrid models"),
+        ("mamba2", (), "state-space layers other than"),
         ("llama", ("--quantization", "fp8"), "fp8 quantization"),
         ("llama", ("--kv-cache-dtype", "fp8"), "kv_cache_dtype not supported"),
         ("llama", ("--attention-backend", "FLASH_ATTN"), "Use one of: TORCH_PAGED"),

@@ -5,6 +5,7 @@ import torch
 
 from tests.support.models import byte_tokenizer, random_prompt, tiny_model
 from tests.support.oracle import assert_greedy
+from tests.support.overflows import huge_scores
 from tests.support.server import Server, startup_error
 
 PROMPT = random_prompt(12, seed=0)
@@ -20,13 +21,6 @@ def pin_channel(model):
             weight.data[0] = 1
         elif weight.ndim == 2 and weight.shape[1] == 64 and "embed" not in name:
             weight.data[:, 0] = 0
-
-
-def huge_scores(model):
-    # The same for every key, so softmax ignores it. Channel 15 barely rotates.
-    attention = model.model.layers[0].self_attn
-    attention.q_proj.bias.data[15::32], attention.k_proj.bias.data[15::32] = 64, 2048
-    attention.q_proj.weight.data[15::32] = attention.k_proj.weight.data[15::32] = 0
 
 
 def cancelling_terms(model):
@@ -79,7 +73,6 @@ def test_wrong_without_it_and_right_with_it(checkpoints, name):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (("--fp32-reduce", "state"), "state cannot be honoured on cpu"),
         (("--fp32-reduce", "gemm,logit"), "Did you mean 'logits'"),
         (("--gemm-kernel", "fbgem"), "Did you mean 'fbgemm'"),
         (

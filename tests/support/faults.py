@@ -1,6 +1,8 @@
 """What a faulty device does to a worker, for `Probe`."""
 
 import random
+import time
+from unittest import mock
 
 import torch
 
@@ -9,6 +11,16 @@ class Faults:
     def probe_fill_cache_with_nan(self):
         for cache in self.model_runner.kv_caches:
             cache.fill_(torch.nan)
+
+    def probe_fill_states_with_nan(self):
+        for state in self._states():
+            state.fill_(torch.nan)
+
+    def probe_count_poisoned_states(self):
+        return sum(int(s.flatten(1).isnan().any(dim=1).sum()) for s in self._states())
+
+    def probe_state_dtype(self):
+        return str(self._states()[-1].dtype)
 
     def probe_read_past_the_end(self):
         """Attention gives the rest of a request's last block, and block 0, a weight of
@@ -85,6 +97,40 @@ class Faults:
         self._undo += [layer.register_forward_hook(spoil).remove for layer in layers]
         self._patch(runner, "prepare_attn", strike)
 
+    def probe_stall_grammars(self, seconds):
+        """EBNF takes xgrammar this long. A lone worker is in the engine's process."""
+        from xgrammar import GrammarCompiler
+
+        stock = GrammarCompiler.compile_grammar
+
+        def stall(*args):
+            time.sleep(seconds)
+            return stock(*args)
+
+        self._patch(GrammarCompiler, "compile_grammar", stall)
+
+    def probe_follow_scripts(self, scripts):
+        """The model wants these tokens, for requests whose ids hold these names."""
+        runner, state = self.model_runner, self.model_runner.model_state
+        sample, compute, batches = runner.sample, state.compute_sample_logits, []
+
+        def remember_batch(hidden_states, batch, grammar_output):
+            batches[:] = [batch]
+            return sample(hidden_states, batch, grammar_output)
+
+        def dictate(hidden_states):
+            logits, (batch,) = compute(hidden_states), batches
+            positions = batch.positions[batch.logits_indices].tolist()
+            for row, request in enumerate(batch.req_ids):
+                script = scripts[request.split("-")[1]]
+                first = runner.req_states.prompt_len.np[batch.idx_mapping_np[row]] - 1
+                if 0 <= positions[row] - first < len(script):
+                    logits[row, script[positions[row] - first]] += 100
+            return logits
+
+        self._patch(runner, "sample", remember_batch)
+        self._patch(state, "compute_sample_logits", dictate)
+
     def probe_count_strikes(self):
         return self._strikes
 
@@ -95,8 +141,13 @@ class Faults:
     _undo = []
 
     def _patch(self, owner, name, value):
-        setattr(owner, name, value)
-        self._undo.append(lambda: delattr(owner, name))
+        patch = mock.patch.object(owner, name, value)
+        patch.start()
+        self._undo.append(patch.stop)
+
+    def _states(self):
+        layers = [x for x in self._attention_layers() if hasattr(x, "mamba_type")]
+        return [state for layer in layers for state in layer.kv_cache[:2]]
 
     def _attention_layers(self):
         return self.vllm_config.compilation_config.static_forward_context.values()

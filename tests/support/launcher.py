@@ -33,7 +33,8 @@ class ForkedVllm:
 
     def __init__(self, arguments, env, log_path, machine):
         parent = _parents[tuple(machine.items())]
-        parent.set_forkserver_preload(_HEAVY_IMPORTS)
+        card = ["tests.support.cards.machine"] if "SIMULATED_CARD" in machine else []
+        parent.set_forkserver_preload(card + _HEAVY_IMPORTS)
         self._process = multiprocessing.get_context("forkserver").Process(
             target=_run, args=(arguments, env, log_path)
         )

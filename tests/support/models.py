@@ -49,6 +49,7 @@ _ARCHITECTURES = {
         "linear_key_head_dim": 32,
         "linear_value_head_dim": 32,
     },
+    "mamba2": {"num_heads": 4, "n_groups": 1},
     "qwen3_moe": {
         "num_experts": 4,
         "num_experts_per_tok": 2,

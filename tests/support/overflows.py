@@ -23,7 +23,8 @@ def scale(model, pattern, factor, rows=slice(None)):
 def gated_product(model, layer=1, unit=5):
     mlp = model.model.layers[layer].mlp
     scale(mlp, "up_proj", 2**16, unit)
-    mlp.down_proj.weight.data[:, unit] /= 2**8
+    scale(mlp, "gate_proj", 8, unit)
+    mlp.down_proj.weight.data[:, unit] /= 2**12
 
 
 def values(model, layer=0):
@@ -41,10 +42,11 @@ def queries(model, layer=1):
 def stream(model, layer=0, channel=7):
     """Every block adds 2^13 to 2^16 times as much, and one channel most of all."""
     factor = 2**16 if model.config.model_type == "gpt2" else 2**13
-    scale(model, r"embed_tokens|wte|wpe|o_proj|down_proj|c_proj", factor)
-    if not model.config.tie_word_embeddings:
-        return scale(model, rf"layers\.{layer}\.self_attn\.o_proj", 8, channel)
-    scale(model, r"model\.norm\.weight|ln_f", 1 / factor)
+    scale(model, r"embed_tokens|wte|wpe|o_proj|out_proj|down_proj|c_proj", factor)
+    if model.config.model_type != "gpt2":
+        scale(model, rf"layers\.{layer}\.\w+_attn\.o(ut)?_proj", 8, channel)
+    if model.config.tie_word_embeddings:
+        scale(model, r"model\.norm\.weight|ln_f", 1 / factor)
 
 
 def sandwich(model):
@@ -53,6 +55,13 @@ def sandwich(model):
         if re.search("post_(feedforward|mlp)_layernorm", name):
             weight.data = 30_000 * (1 + weight.data.abs() / 4)
     scale(model, r"layers\.1\.mlp\.down_proj", 2**16)
+
+
+def huge_scores(model):
+    # The same for every key, so softmax ignores it. Channel 15 barely rotates.
+    attention = model.model.layers[0].self_attn
+    attention.q_proj.bias.data[15::32], attention.k_proj.bias.data[15::32] = 64, 2048
+    attention.q_proj.weight.data[15::32] = attention.k_proj.weight.data[15::32] = 0
 
 
 def experts(model, layer=1):

@@ -3,9 +3,13 @@ unpacking cannot cancel itself: auto-round for AWQ and GPTQ, and compressed-tens
 
 import json
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import torch
+from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
+
+from tests.support.models import SMOLLM2
 
 
 @dataclass(frozen=True)
@@ -110,6 +114,15 @@ class Scheme:
         return QuantizationArgs(
             num_bits=self.bits, symmetric=self.symmetric, **grouping
         )
+
+
+def plain_smollm2(folder):
+    """Its files without the subfolders."""
+    source = snapshot_download(SMOLLM2, allow_patterns=["*.json", "*.txt", "model.*"])
+    (plain := folder / "source").mkdir()
+    for file in filter(Path.is_file, Path(source).iterdir()):
+        (plain / file.name).symlink_to(file)
+    return plain
 
 
 def _linear(weight):

@@ -18,6 +18,7 @@ import requests
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support import cards, npu
+from tests.support.cards import host
 from tests.support.launcher import ForkedVllm
 
 REPOSITORY = Path(__file__).parents[2]
@@ -30,8 +31,8 @@ class StartupError(Exception):
 
 class Server:
     """Use it in a `with`. `fresh` runs the installed command in a new interpreter,
-    which anything that vLLM reads from the environment at import needs. So does
-    `card`, the name of a simulated card."""
+    which anything that vLLM reads from the environment at import needs. `card` is
+    the name of a simulated card."""
 
     def __init__(self, model, *flags, env=None, fresh=False, card=None, show_log=True):
         with socket.socket() as probe:
@@ -62,10 +63,11 @@ class Server:
             self._env["VLLM_SERVER_DEV_MODE"] = "1"
         self._command = [Path(sys.executable).with_name("vllm")] if fresh else None
         self._machine = npu.ENVIRONMENT if card == npu.CARD else {}
-        self._env = self._machine | self._env
         if card in cards.CARDS:
-            self._command = [sys.executable, "-m", "tests.support.cards", card]
-            self._env |= cards.ENVIRONMENT
+            simulation = {"SIMULATED_CARD": card, "PYTHONPATH": str(REPOSITORY)}
+            self._machine = cards.ENVIRONMENT | simulation
+            self._arguments[2:2] = host.FLAGS
+        self._env = self._machine | self._env
         self._show_log = show_log
 
     def __enter__(self):

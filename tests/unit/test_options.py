@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 
 import pytest
 from vllm.engine.arg_utils import AsyncEngineArgs
@@ -10,6 +11,7 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from platform_plugins.engine.metrics import METRICS
 from platform_plugins.options import OptionError, Options, read_options
+from platform_plugins.reductions import resolve_reductions
 from tests.support.server import REPOSITORY
 
 OBSERVE = json.dumps({"theirs": 1, "platform_plugins": {"guards": "observe"}})
@@ -85,11 +87,11 @@ def test_options_are_in_the_compile_cache_key(parser, checkpoints):
 @pytest.mark.parametrize(
     ("arguments", "expected"),
     [
-        ([], "attention (auto), gemm (auto)"),
+        ([], "attention (auto), gemm (auto), state (auto)"),
         (["--fp32-reduce", "none"], "nothing extra"),
         (
             ["--fp32-reduce", "logits"],
-            "attention (auto), gemm (auto), logits (asked for)",
+            "attention (auto), gemm (auto), logits (asked for), state (auto)",
         ),
         (
             ["--fp32-reduce", "none,Logits", "gemm"],
@@ -101,6 +103,12 @@ def test_options_are_in_the_compile_cache_key(parser, checkpoints):
 def test_fp32_reduce(parser, checkpoints, arguments, expected):
     config = engine_config(parser, checkpoints.tiny("llama"), *arguments)
     assert str(current_platform.reductions(config)) == expected
+
+
+def test_a_reduction_that_the_hardware_lacks_is_an_error():
+    hardware = replace(current_platform.hardware(), fp32_reductions=("gemm",))
+    with pytest.raises(OptionError, match="state cannot be honoured on cpu"):
+        resolve_reductions(Options(fp32_reduce="state"), hardware, set())
 
 
 def test_the_manual_lists_every_option_and_metric():

@@ -20,14 +20,27 @@ MAX_TOKENS = 96
 
 
 @contextmanager
-def uncached_attention(layers: Sequence[Layer]) -> Iterator[None]:
+def uncached_attention(
+    model: torch.nn.Module, layers: Sequence[Layer]
+) -> Iterator[None]:
     """With no cache, vLLM's attention returns zeros, which would hide the peaks."""
     with ExitStack() as stack:
         for layer in layers:
             if layer.kind is Kind.ATTENTION:
                 attend = partial(_attend, layer.module)
                 stack.enter_context(replaced(layer.module, "forward", attend))
+        for module in filter(is_gated_delta, model.modules()):
+            from platform_plugins.attention.gated_delta import uncached_forward
+
+            advance = partial(uncached_forward, module)
+            stack.enter_context(replaced(module, "forward", advance))
         yield
+
+
+def is_gated_delta(module: object) -> bool:
+    # By name, since importing the class takes seconds.
+    names = (cls.__name__ for cls in type(module).__mro__)
+    return "QwenGatedDeltaNetAttention" in names
 
 
 def _attend(

@@ -180,7 +180,10 @@ class Headroom:
 
     def _record(self, tokens: Sequence[int]) -> tuple[list[Call], torch.Tensor | None]:
         layers = self._model.layers
-        with uncached_attention(layers), record(layers, lambda: len(tokens)) as calls:
+        with (
+            uncached_attention(self._model.module, layers),
+            record(layers, lambda: len(tokens)) as calls,
+        ):
             return calls, self._model.forward(tokens)
 
     def _summarize(self, calls: list[Call], hidden_states: Any) -> Run:

@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 import torch
+from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
 
 from platform_plugins.guards.headroom.structure import STREAM, Plan, Role, Structure
 from platform_plugins.guards.tracing import Kind, epsilon_name
@@ -100,12 +101,16 @@ class _ScaledNorm(torch.nn.Module):
     headroom_after: float
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        # In float32, since Gemma 3's own result passes 65504 here.
-        if hasattr(self, "forward_native"):
-            y = self.forward_native(x.float())  # type: ignore[operator]
-        else:
-            y = super().forward(x)
-        return (y * self.headroom_after).to(x.dtype)
+        norm: Any = self
+        if not isinstance(norm, RMSNorm | GemmaRMSNorm):
+            return super().forward(x) * self.headroom_after
+        # All in float32, since Gemma 3's own result passes 65504 here.
+        gain = (
+            norm.weight.float() + isinstance(norm, GemmaRMSNorm)
+        ) * self.headroom_after
+        wide = x.float()
+        mean_square = wide.square().mean(dim=-1, keepdim=True)
+        return (wide * (mean_square + norm.variance_epsilon).rsqrt() * gain).to(x.dtype)
 
 
 class NormRescaler(Rescaler):

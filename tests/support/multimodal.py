@@ -1,0 +1,116 @@
+"""Tiny checkpoints of models that have a vision tower, and pictures for them."""
+
+import base64
+import io
+
+import numpy as np
+import torch
+from PIL import Image
+from safetensors.torch import load_file, save_file
+
+from tests.support.models import byte_tokenizer, tiny_model
+
+CHAT_TEMPLATE = (
+    "{% for m in messages %}{{ m.role }}: "
+    "{% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}"
+    "{% if part.type == 'text' %}{{ part.text }}{% else %}<image>{% endif %}"
+    "{% endfor %}{% endif %}{{ '\\n' }}{% endfor %}assistant: "
+)
+
+
+def chat_tokenizer(*added):
+    tokenizer = byte_tokenizer.__wrapped__()
+    tokenizer.add_tokens(list(added))
+    tokenizer.chat_template = CHAT_TEMPLATE
+    return tokenizer
+
+
+def qwen3_5(checkpoints, *edits):
+    """With a vision tower and no processor, as `--language-model-only` serves it."""
+
+    def build():
+        from transformers import Qwen3_5Config, Qwen3_5ForConditionalGeneration
+
+        rope = {
+            "rope_type": "default",
+            "rope_theta": 1e4,
+            "partial_rotary_factor": 0.25,
+        }
+        rope |= {"mrope_section": [2, 1, 1], "mrope_interleaved": True}
+        text = tiny_model("qwen3_5_text", rope_parameters=rope)
+        text.model.layers[0].linear_attn.A_log.data.fill_(-4)  # a long memory
+        for edit in edits:
+            edit(text)
+        sizes = dict.fromkeys(
+            ("hidden_size", "intermediate_size", "out_hidden_size"), 64
+        )
+        config = Qwen3_5Config(
+            text_config=text.config.to_dict(),
+            vision_config=sizes
+            | {"depth": 1, "num_heads": 2, "num_position_embeddings": 16},
+            image_token_id=310,
+            video_token_id=311,
+            vision_start_token_id=312,
+            vision_end_token_id=313,
+        )
+        model = Qwen3_5ForConditionalGeneration(config)
+        model.model.language_model.load_state_dict(text.model.state_dict())
+        model.lm_head.load_state_dict(text.lm_head.state_dict())
+        return model, chat_tokenizer()
+
+    return checkpoints.save("-".join(["qwen3_5", *(e.__name__ for e in edits)]), build)
+
+
+def llava(checkpoints, *edits):
+    """The checkpoint as vLLM reads it, and Transformers' model and processor."""
+    import transformers as hf
+
+    text = tiny_model("llama", vocab_size=328)
+    text.lm_head.weight.data[94:] = 0  # so that it answers in printable ASCII
+    for edit in edits:
+        edit(text)
+    tokenizer = chat_tokenizer()
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<image>"]})
+    vision = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
+    vision |= {"num_hidden_layers": 2, "image_size": 56, "patch_size": 14}
+    config = hf.LlavaConfig(
+        text_config=text.config,
+        vision_config=hf.CLIPVisionConfig(**vision),
+        image_token_index=tokenizer.convert_tokens_to_ids("<image>"),
+        image_seq_length=16,
+    )
+    model = hf.LlavaForConditionalGeneration(config).eval()
+    model.model.language_model.load_state_dict(text.model.state_dict())
+    model.lm_head.load_state_dict(text.lm_head.state_dict())
+    # Images weigh as much as words do, however large an edit has made those.
+    projector = model.model.multi_modal_projector
+    torch.nn.init.normal_(projector.linear_1.weight, std=0.2)
+    spread = float(text.model.embed_tokens.weight.data.std())
+    torch.nn.init.normal_(projector.linear_2.weight, std=spread / 4)
+    processor = hf.LlavaProcessor(
+        hf.CLIPImageProcessor(size={"shortest_edge": 56}, crop_size=56),
+        tokenizer,
+        patch_size=14,
+        vision_feature_select_strategy="default",
+        num_additional_image_tokens=1,
+        chat_template=CHAT_TEMPLATE,
+    )
+    name = "-".join(["llava", *(edit.__name__ for edit in edits)])
+    path = checkpoints.save(name, lambda: (model, processor))
+    # Published checkpoints have this level, and vLLM insists on it.
+    tensors = {
+        name.replace(".vision_model", "").replace(
+            "_tower.", "_tower.vision_model."
+        ): t.clone()
+        for name, t in load_file(path / "model.safetensors").items()
+    }
+    save_file(tensors, path / "model.safetensors", {"format": "pt"})
+    return path, model, processor
+
+
+def picture(seed):
+    """The image, and the same as a data URL."""
+    pixels = np.random.default_rng(seed).integers(0, 256, (56, 56, 3), dtype=np.uint8)
+    image, file = Image.fromarray(pixels), io.BytesIO()
+    image.save(file, "png")
+    return image, f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
