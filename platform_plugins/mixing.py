@@ -2,7 +2,7 @@
 
 import types
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 T = TypeVar("T")
 
@@ -16,7 +16,7 @@ def mixed(ours: type, theirs: type) -> type:
 
 def mix_into(instance: Any, ours: type[T]) -> T:
     """The same for an object that vLLM has built already."""
-    instance.__class__ = mixed(ours, instance.__class__)
+    instance.__class__ = mixed(cast(type, ours), instance.__class__)
     return instance
 
 

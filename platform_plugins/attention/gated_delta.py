@@ -89,7 +89,7 @@ class TorchGatedDeltaNet(QwenGatedDeltaNetAttention):
         return _around(self, hidden_states, lambda *x: _cached_core(*x, self.prefix))
 
 
-def uncached_forward(layer: Any, hidden_states: torch.Tensor) -> torch.Tensor:
+def uncached_forward(layer: Any, hidden_states: torch.Tensor, **_: Any) -> torch.Tensor:
     """One whole sequence through any platform's layer, leaving its cache alone."""
 
     def core(*inputs: torch.Tensor) -> torch.Tensor:

@@ -85,7 +85,15 @@ class HeadroomGuard:
         if self._options.headroom_shifts:
             raise NoHeadroom("--headroom-factors fixes the factors")
         baked = keeper.baked
-        keeper.widen(bad)
+        try:
+            keeper.widen(bad)
+        except NoHeadroom:
+            raise
+        except Exception as error:
+            logger.exception(
+                "Headroom could not check a wider plan, and keeps the old."
+            )
+            raise NoHeadroom("its check of a wider plan failed to run") from error
         keeper.fold()
         outdated = any(map(any, self._model.gather(keeper.baked != baked)))
         if outdated and self._model.drop_compiled():
@@ -164,6 +172,7 @@ def _why_skipped(vllm_config: VllmConfig) -> str | None:
             "headroom"
         ),
         "only float16 needs it": model.dtype != torch.float16,
+        "the worker has only an encoder": vllm_config.is_mm_encoder_only,
         "the weights are dummies": load_format == "dummy",
         "the weights are shared with other processes": "ipc" in load_format,
         "the weights are offloaded": _offloads(vllm_config.offload_config),

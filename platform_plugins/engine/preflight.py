@@ -44,6 +44,17 @@ def preflight(options: Options) -> Iterator[list[str]]:
         yield findings
 
 
+@contextmanager
+def _harmless() -> Iterator[None]:
+    """A check that cannot run on some model must not stop that model from serving."""
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except Exception:
+        logger.exception("A preflight check could not run, and is left out.")
+
+
 class _CheckedLoader(BaseModelLoader):
     findings: list[str]
     enforcing: bool
@@ -53,7 +64,7 @@ class _CheckedLoader(BaseModelLoader):
     ) -> Any:
         model = super().load_model(vllm_config, model_config, prefix)
         dtype = model_config.dtype
-        with torch.inference_mode():
+        with torch.inference_mode(), _harmless():
             for name in values.non_finite_packed_layers(model, dtype)[:1]:
                 fault = self._blame(name, model, model_config)
                 self._report(
@@ -71,7 +82,8 @@ class _CheckedLoader(BaseModelLoader):
             names: list[str] = []
             planted = _plant(model, model_config)
             loaded = stock((names.append(n) or n, t) for n, t in tensors)  # type: ignore[func-returns-value]
-            self._check(model, model_config, planted, names)
+            with _harmless():
+                self._check(model, model_config, planted, names)
             return loaded
 
         with replaced(model, "load_weights", load_weights):
@@ -84,9 +96,11 @@ class _CheckedLoader(BaseModelLoader):
         planted: list[canaries.Canary],
         names: list[str],
     ) -> None:
-        suspects = values.non_finite_parameters(model)
-        unfilled = [canary for canary in planted if canary.survived()]
-        missing = [naming.missing_name(canary, model, names) for canary in unfilled]
+        try:
+            suspects = values.non_finite_parameters(model)
+        finally:
+            unfilled = [shard for canary in planted for shard in canary.collect()]
+        missing = [naming.missing_name(shard, model, names) for shard in unfilled]
         if missing := [name for name in dict.fromkeys(missing) if name not in names]:
             more = len(missing) - _SHOWN
             shown = ", ".join(missing[:_SHOWN]) + f" and {more} more" * (more > 0)

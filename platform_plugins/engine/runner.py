@@ -6,6 +6,7 @@ from typing import Any
 import vllm.envs
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.sample.sampler import Sampler
@@ -94,7 +95,7 @@ class GuardedRunner(GPUModelRunner):
         report, self._report = self._report, Report()
         for request_id in orders.diagnose:
             report.diagnoses[request_id] = self._diagnostician.diagnose(request_id)
-        return ReportingOutput.of(output, report)
+        return ReportingOutput.of(output or EMPTY_MODEL_RUNNER_OUTPUT, report)
 
     def prepare_inputs(self, *args: Any, **kwargs: Any) -> InputBatch:
         batch = self._diagnostician.batch = super().prepare_inputs(*args, **kwargs)

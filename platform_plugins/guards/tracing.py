@@ -72,6 +72,11 @@ def find_layers(model: torch.nn.Module, attention: dict[str, Any]) -> list[Layer
     return layers
 
 
+_ENTRANCES = {
+    Kind.EXPERTS: ["apply", "apply_monolithic"],
+    # Qwen3.5 on a GPU has norms that take in the all-reduce before them.
+    Kind.NORM: ["forward", "forward_fused", "forward_reduced"],
+}
 _LINEARS = (LinearBase, torch.nn.Linear)
 
 
@@ -96,12 +101,13 @@ def record(
     calls: list[Call] = []
     with ExitStack() as stack:
         for layer in layers:
-            owner, method = layer.module, "forward"
+            owner = layer.module
             if layer.kind is Kind.EXPERTS:
-                owner = layer.module.quant_method
-                method = "apply_monolithic" if owner.is_monolithic else "apply"
-            run = partial(_watched, layer, getattr(owner, method), calls, num_rows)
-            stack.enter_context(replaced(owner, method, run))
+                owner = owner.quant_method
+            for method in _ENTRANCES.get(layer.kind, ["forward"]):
+                if (run := getattr(owner, method, None)) is not None:
+                    watched = partial(_watched, layer, run, calls, num_rows)
+                    stack.enter_context(replaced(owner, method, watched))
         yield calls
 
 
@@ -130,12 +136,15 @@ def _watched(
     inputs = inputs[: {Kind.ATTENTION: 3, Kind.NORM: 2}.get(watched.kind, 1)]
     # Measured first, since fused norms overwrite their inputs.
     peaks = [row_peaks(x, num_rows()) for x in inputs]
-    call = Call(watched, inputs[0].shape[-1], peaks)
+    call = Call(watched, inputs[0].shape[-1] if inputs else 0, peaks)
 
+    earlier = len(calls)
     result = run(*args, **kwargs)
+    if len(calls) > earlier and calls[-1].layer is watched:
+        return result  # one entrance led to another
     outputs = _floats(result if isinstance(result, tuple) else [result])
-    if watched.kind is Kind.LINEAR:
-        shards = getattr(watched.base, "output_partition_sizes", [])
+    if watched.kind is Kind.LINEAR and outputs:
+        shards = [n for n in getattr(watched.base, "output_partition_sizes", []) if n]
         whole = outputs[0]
         fused = sum(shards) == whole.shape[-1]
         outputs = list(whole.split(shards, dim=-1)) if fused else [whole]
@@ -146,4 +155,7 @@ def _watched(
 
 
 def _floats(values: Sequence[object]) -> list[torch.Tensor]:
-    return [v for v in values if isinstance(v, torch.Tensor) and v.is_floating_point()]
+    tensors = (
+        v for v in values if isinstance(v, torch.Tensor) and v.ndim and v.numel()
+    )
+    return [x for x in tensors if x.is_floating_point() and x.element_size() > 1]

@@ -22,6 +22,7 @@ def doctor(model, *arguments):
     return report
 
 
+@full
 def test_it_finds_an_overflow_and_its_cure(checkpoints, tmp_path):
     picture = tmp_path / "peaks.png"
     report = doctor(
@@ -45,7 +46,6 @@ def test_a_healthy_model_gets_a_table():
     assert result.stdout.splitlines()[-1].startswith("It fits float16 as it is")
 
 
-@full
 def test_a_prompt_that_calibration_misses(checkpoints):
     from transformers import AutoTokenizer
 

@@ -144,9 +144,8 @@ def test_a_rare_word_is_cured_while_serving(checkpoints, tensor, flags):
         )
 
 
-@pytest.mark.parametrize(
-    "flags", [(), pytest.param(("--no-async-scheduling",), marks=full)]
-)
+@full
+@pytest.mark.parametrize("flags", [(), ("--no-async-scheduling",)])
 def test_200_random_faults_under_load(checkpoints, flags):
     chance = random.Random(0)
     prefixes = [random_prompt(40, seed) for seed in range(3)]

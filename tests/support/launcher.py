@@ -65,10 +65,12 @@ def _run(arguments, env, log_path):
     sys.path[:0] = filter(None, env.get("PYTHONPATH", "").split(os.pathsep))
     sys.argv = ["vllm", *arguments]
 
+    import torch
     from vllm.entrypoints.cli.main import main
     from vllm.model_executor.models import registry
     from vllm.utils import system_utils
 
+    torch.set_num_threads(int(env.get("OMP_NUM_THREADS", torch.get_num_threads())))
     # vLLM would import itself again in a subprocess, to look at the model's class.
     registry._run_in_subprocess = lambda inspect: inspect()
     # An import asked whether CUDA exists, which torch counts as using it before a fork.

@@ -59,6 +59,9 @@ class Server:
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # keeps Ray on the loopback
             **(env or {}),
         }
+        if _is_tiny(Path(model)):
+            # Its operators are over before a second thread has woken.
+            self._env.setdefault("OMP_NUM_THREADS", "1")
         if PROBE[1] in flags:
             self._env["VLLM_SERVER_DEV_MODE"] = "1"
         self._command = [Path(sys.executable).with_name("vllm")] if fresh else None
@@ -164,6 +167,11 @@ class Server:
         reply = requests.post(f"{self.url}/collective_rpc", json=body, timeout=120)
         reply.raise_for_status()
         return [json.loads(result) for result in reply.json()["results"]]
+
+
+def _is_tiny(model):
+    files = [model] if model.is_file() else list(model.glob("*.safetensors"))
+    return bool(files) and sum(file.stat().st_size for file in files) < 20 << 20
 
 
 def startup_error(model, *flags, **options):

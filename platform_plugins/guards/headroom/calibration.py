@@ -33,7 +33,9 @@ def uncached_attention(
             from platform_plugins.attention.gated_delta import uncached_forward
 
             advance = partial(uncached_forward, module)
-            stack.enter_context(replaced(module, "forward", advance))
+            # vLLM's class for NVIDIA calls the second directly.
+            for method in ("forward", "forward_cuda"):
+                stack.enter_context(replaced(module, method, advance))
         yield
 
 

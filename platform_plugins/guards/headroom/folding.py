@@ -8,9 +8,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 
 from platform_plugins.guards.headroom.rescaling import LinearRescaler
 from platform_plugins.guards.headroom.structure import Plan
+from platform_plugins.quantization.linear import PackedLinearMethod
 
 # About what rounding the weights to float16 cost in the first place.
 _MAX_LOSS = 2.0**-12
@@ -21,10 +23,11 @@ def fold(rescaler: LinearRescaler, plan: Plan, agree: Callable[[bool], bool]) ->
     """`agree` tells whether a test passed on every rank that shares the layer."""
     factors = rescaler.unfolded(plan)
     layer = rescaler.role.layer.module
-    # A LoRA adapter's share of the output is not in the weights.
-    if set(factors) == {1.0} or not hasattr(layer, "quant_method"):
-        return
-    if layer is not rescaler.role.layer.base:
+    # A LoRA wrapper has no method, and its adapter's share is not in the weights. Some
+    # of vLLM's quantized kernels keep a second copy of the scales for large batches.
+    method = getattr(layer, "quant_method", None)
+    foldable = isinstance(method, UnquantizedLinearMethod | PackedLinearMethod)
+    if set(factors) == {1.0} or not foldable or layer is not rescaler.role.layer.base:
         return
     rows = rescaler.by_row(factors, torch.device("cpu"))
     if _scale_packed_floats(layer, rows) or _try_tensors(layer, rows, agree):
@@ -60,28 +63,39 @@ def _try_tensors(layer: Any, rows: torch.Tensor, agree: Callable[[bool], bool]) 
     expected = layer.quant_method.apply(layer, probe).float()
 
     originals = [tensor.clone() for tensor, _ in targets]
+    kept = False
+    try:
+        exact = _write(targets, originals)
+        # Scaled up as far as the weights went down, to keep the result normal.
+        boost = min(1 / float(rows.min()), 64.0) if rows.max() <= 1 else 1.0
+        found = layer.quant_method.apply(layer, probe * boost).float()
+        error = (found / boost / rows.to(device) - expected).abs().mean(dim=0)
+        right = (error <= 0.05 * expected.abs().mean(dim=0) + 1e-4).all()
+        kept = agree(exact and bool(right))
+    finally:
+        if not kept:
+            for (tensor, _), original in zip(targets, originals, strict=True):
+                tensor.copy_(original)
+    return kept
+
+
+def _write(
+    targets: list[tuple[torch.Tensor, torch.Tensor]], originals: list[torch.Tensor]
+) -> bool:
+    """Returns whether the products lost nothing that matters."""
     exact = True
     for (tensor, factors), original in zip(targets, originals, strict=True):
         tensor.copy_(original * factors)
         loss = (tensor / factors - original).abs().sum()
         exact &= bool(loss <= _MAX_LOSS * original.float().abs().sum())
-    # Scaled up as far as the weights went down, so that the result is not subnormal.
-    boost = min(1 / float(rows.min()), 64.0) if rows.max() <= 1 else 1.0
-    found = layer.quant_method.apply(layer, probe * boost).float()
-    error = (found / boost / rows.to(device) - expected).abs().mean(dim=0)
-    right = (error <= 0.05 * expected.abs().mean(dim=0) + 1e-4).all()
-    if agree(exact and bool(right)):
-        return True
-    for (tensor, _), original in zip(targets, originals, strict=True):
-        tensor.copy_(original)
-    return False
+    return exact
 
 
 def _targets(layer: Any, rows: torch.Tensor) -> list[tuple[torch.Tensor, torch.Tensor]]:
     """The tensors that the output is proportional to, with `rows` shaped for each."""
     targets = []
     for name, tensor in [*layer.named_parameters(), *layer.named_buffers()]:
-        if name.rpartition(".")[2] not in ("weight", "weight_scale", "scales"):
+        if name.rpartition(".")[2] not in ("weight", "scales"):
             continue
         if not tensor.numel() or tensor.dtype not in _WIDE_FLOATS:
             continue

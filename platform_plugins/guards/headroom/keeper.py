@@ -18,7 +18,10 @@ from platform_plugins.guards.headroom.structure import (
     read_structure,
 )
 from platform_plugins.guards.tracing import Call, Layer, record
+from platform_plugins.log import get_logger
 from platform_plugins.spelling import suggest
+
+logger = get_logger(__name__)
 
 T = TypeVar("T")
 
@@ -31,10 +34,12 @@ class Model(Protocol):
     """A model as its worker holds it. All ranks make each call together."""
 
     module: torch.nn.Module
-    layers: Sequence[Layer]
     hidden_size: int
     is_first_stage: bool
     is_last_stage: bool
+
+    @property
+    def layers(self) -> Sequence[Layer]: ...
 
     def forward(self, tokens: Sequence[int]) -> torch.Tensor | None:
         """Uncompiled, with no KV cache. The last stage returns the hidden states."""
@@ -111,8 +116,11 @@ class Headroom:
         self.baked = [rescaler.apply(plan) for rescaler in self._rescalers]
 
     def fold(self) -> None:
-        for rescaler in self._linears():
-            folding.fold(rescaler, self.plan, self._model.agree)
+        try:
+            for rescaler in self._linears():
+                folding.fold(rescaler, self.plan, self._model.agree)
+        except Exception:
+            logger.exception("Headroom could not fold, so its multipliers stay.")
         self.apply(self.plan)
 
     def refold(self, plan: Plan) -> None:

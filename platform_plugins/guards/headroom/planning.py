@@ -41,7 +41,7 @@ def search(measure: Callable[[Plan], Sequence[Peak]]) -> list[Plan]:
 
 
 def _with_room(peaks: Sequence[Peak], least: Plan) -> Plan:
-    plan = {}
+    plan: dict[str, int] = {}
     for peak in peaks:
         if peak.site and (peak.value > _ROOM_TO_SPARE or peak.site in least):
             shift = math.ceil(math.log2(max(peak.value, 1) / _TARGET))

@@ -76,6 +76,8 @@ def read_structure(
         elif kinds[i] is Kind.EXPERTS:
             role.outputs = [Value(f"{name}.inner")] * len(role.outputs)
         elif kinds[i] is Kind.LINEAR and call.output_widths == [hidden_size]:
+            if not role.inputs:  # it takes quantized activations
+                continue
             ends_block = on_stream(i + 1) or last
             if not (ends_block or isinstance(call.layer.base, RowParallelLinear)):
                 continue
@@ -111,7 +113,8 @@ def _read_gated_product(before: list[Role], down: Role, width: int) -> None:
 
 
 def _read_attention(before: list[Role], attention: Role, output: Role) -> None:
-    norms, projections = [], []
+    norms: list[Role] = []
+    projections: list[Role] = []
     # Transformers norms Q before it projects K.
     while before and len(_shards(projections)) < 3:
         norms += _take_last(before, Kind.NORM)[::-1]

@@ -28,39 +28,46 @@ _MARKERS = {
 }
 
 
-@dataclass
-class Canary:
+@dataclass(frozen=True)
+class Unfilled:
     module: str
     parameter: str
     shard: int
     """Which of a fused layer's shards, or which expert."""
-    cell: torch.Tensor
-    original: torch.Tensor
 
-    def survived(self) -> bool:
-        """Whether it is still there, in which case it is taken out again."""
-        cell = self.cell
-        there = (
-            cell.isnan() if cell.is_floating_point() else cell == _MARKERS[cell.dtype]
-        )
-        if there:
-            cell.copy_(self.original)
-        return bool(there)
+
+class Canary:
+    """A marker in the first element of each of a parameter's shards."""
+
+    def __init__(self, name: str, module: Any, leaf: str) -> None:
+        self._name, self._module, self._leaf = name, module, leaf
+        parameter = getattr(module, leaf)
+        self._data, self._cells = parameter.data, _first_cells(module, parameter)
+        self._originals = self._data[self._cells]
+        self._data[self._cells] = _MARKERS[parameter.dtype]
+
+    def collect(self) -> list[Unfilled]:
+        """Takes out the markers that are still there."""
+        parameter = getattr(self._module, self._leaf, None)
+        if parameter is None or parameter.data_ptr() != self._data.data_ptr():
+            return []  # the loader put another tensor in its place
+        cells = self._data[self._cells]
+        marker = _MARKERS[cells.dtype]
+        there = cells.isnan() if cells.is_floating_point() else cells == marker
+        self._data[self._cells] = torch.where(there, self._originals, cells)
+        shards = [i for i, flag in enumerate(there.tolist()) if flag]
+        return [Unfilled(self._name, self._leaf, shard) for shard in shards]
 
 
 def plant(model: torch.nn.Module, prefix: str, with_head: bool) -> list[Canary]:
     canaries, seen = [], set()
     for name, module in _required_modules(model, prefix, with_head):
         for leaf, parameter in module.named_parameters(recurse=False):
-            marker = _MARKERS.get(parameter.dtype)
-            if marker is None or not _MARKED.fullmatch(leaf) or id(parameter) in seen:
-                continue
-            seen.add(id(parameter))  # a tied head is its embedding
-            if parameter.is_meta or not parameter.numel():
-                continue
-            for shard, cell in enumerate(_first_cells(module, parameter)):
-                canaries.append(Canary(name, leaf, shard, cell, cell.clone()))
-                cell.fill_(marker)
+            markable = parameter.dtype in _MARKERS and _MARKED.fullmatch(leaf)
+            is_real = parameter.ndim and parameter.numel() and not parameter.is_meta
+            if markable and is_real and id(parameter) not in seen:
+                seen.add(id(parameter))  # a tied head is its embedding
+                canaries.append(Canary(name, module, leaf))
     return canaries
 
 
@@ -89,18 +96,15 @@ def _required_modules(
             yield name, module
 
 
-def _first_cells(module: Any, parameter: Any) -> list[torch.Tensor]:
-    data = parameter.data
+def _first_cells(module: Any, parameter: Any) -> tuple[torch.Tensor, ...]:
+    dim, starts = getattr(parameter, "output_dim", None), [0]
     if isinstance(module, RoutedExperts):
-        return [expert[(0,) * expert.ndim] for expert in data]
-    sizes = getattr(module, "output_partition_sizes", None) or [1]
-    dim = getattr(parameter, "output_dim", None)
-    if dim is None:
-        return [data[(0,) * data.ndim]]
-    # By proportion, since several outputs may be packed into each element.
-    starts = [sum(sizes[:i]) * data.shape[dim] // sum(sizes) for i in range(len(sizes))]
-    return [
-        data.select(dim, start)[(0,) * (data.ndim - 1)]
-        for start, size in zip(starts, sizes, strict=True)
-        if size
-    ]
+        dim, starts = 0, list(range(len(parameter)))
+    elif dim is not None and (sizes := getattr(module, "output_partition_sizes", None)):
+        # By proportion, since several outputs may be packed into each element.
+        length = parameter.shape[dim]
+        starts = [
+            sum(sizes[:i]) * length // sum(sizes) for i, n in enumerate(sizes) if n
+        ]
+    index = torch.tensor(starts, device=parameter.device)
+    return tuple(index * (axis == (dim or 0)) for axis in range(parameter.ndim))

@@ -7,27 +7,27 @@ from typing import Any
 
 import torch
 
-from platform_plugins.guards.preflight.canaries import Canary
+from platform_plugins.guards.preflight.canaries import Unfilled
 from platform_plugins.guards.preflight.values import bounds, can_overflow
 
 
-def missing_name(canary: Canary, model: Any, present: Collection[str]) -> str:
-    parent, _, leaf = canary.module.rpartition(".")
-    if canary.parameter.startswith(("w13_", "w2_")):
-        return f"{canary.parameter} of local expert {canary.shard} in {parent}"
+def missing_name(unfilled: Unfilled, model: Any, present: Collection[str]) -> str:
+    parent, _, leaf = unfilled.module.rpartition(".")
+    if unfilled.parameter.startswith(("w13_", "w2_")):
+        return f"{unfilled.parameter} of local expert {unfilled.shard} in {parent}"
     shards = getattr(model, "packed_modules_mapping", {}).get(leaf, [leaf])
-    if len(shards) > canary.shard:
-        leaf = shards[canary.shard]
-    parts = [*parent.split("."), leaf, canary.parameter] if parent else []
+    if len(shards) > unfilled.shard:
+        leaf = shards[unfilled.shard]
+    parts = [*parent.split("."), leaf, unfilled.parameter] if parent else []
     # The checkpoint's prefix is that of any other tensor in the same block.
     if numbered := [i for i, part in enumerate(parts) if part.isdigit() and i]:
         start = numbered[0] - 1
         block = ".".join(parts[start : start + 2]) + "."
         siblings = [name for name in present if f".{block}" in f".{name}"]
         if siblings:
-            nearest = max(siblings, key=lambda name: _likeness(name, canary.module))
+            nearest = max(siblings, key=lambda name: _likeness(name, unfilled.module))
             return nearest[: nearest.index(block)] + ".".join(parts[start:])
-    return ".".join(parts or [leaf, canary.parameter])
+    return ".".join(parts or [leaf, unfilled.parameter])
 
 
 def blame(

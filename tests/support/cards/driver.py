@@ -40,6 +40,9 @@ def _nvidia(card):
             total=card.memory_gib << 30
         ),
     )
+    torch.ops._C_cuda_utils.get_max_shared_memory_per_block_device_attribute = (
+        lambda device: 64 << 10
+    )
     torch.cuda.get_device_capability = lambda device=None: capability
 
 
@@ -79,5 +82,11 @@ def _define_extension_ops():
         _library.define(f"{name}(int capability) -> bool")
         _library.impl(name, lambda capability: False, "CompositeExplicitAutograd")
     # Layers look these up when built, though `custom_ops` then bypasses them.
-    for name in ("silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul", "gelu_new"):
+    for name in (
+        "silu_and_mul",
+        "gelu_and_mul",
+        "gelu_tanh_and_mul",
+        "gelu_new",
+        "gelu_quick",
+    ):
         _library.define(f"{name}(Tensor(a!) out, Tensor input) -> ()")

@@ -2,6 +2,8 @@
 
 import json
 
+import torch
+
 # What a card would run from its compiled extensions runs as PyTorch or Triton here.
 FLAGS = (
     "--enforce-eager",
@@ -33,12 +35,19 @@ def run_on_host(card):
     stock.is_integrated_gpu = classmethod(lambda cls, device_id=0: False)
     stock.is_current_stream_capturing = classmethod(lambda cls: False)
 
+    torch.cuda.is_current_stream_capturing = lambda: False
+
     import vllm.v1.worker.cpu.shm  # noqa: F401  (streams and events become no-ops)
     from vllm.utils import system_utils
     from vllm.v1.worker.gpu import buffer_utils
 
     from tests.support.interpreter import repair_interpreter
 
+    if card.is_amd:
+        from vllm.model_executor.kernels.linear.mixed_precision import rdna_hybrid_w4a16
+
+        # Small batches would take a compiled kernel, and larger ones take Triton.
+        rdna_hybrid_w4a16._max_skinny_batch_size = lambda: 0
     buffer_utils.is_uva_available = lambda: True
     system_utils.cuda_is_in_bad_fork = lambda: False
     repair_interpreter()
