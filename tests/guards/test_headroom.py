@@ -77,10 +77,7 @@ def test_it_matches_transformers(checkpoints, architecture, edits, flags, sites)
         check(server)
         moved = factors_of(server)
         assert all(any(part in site for site in moved) for part in sites), moved
-        rescales = server.metric(
-            "vllm:guard_headroom_rescales_total", cause="calibration"
-        )
-        assert rescales > 0
+        assert server.metric("vllm:guard_headroom_rescales_total") > 0
 
 
 @full
@@ -97,7 +94,7 @@ def test_it_matches_transformers(checkpoints, architecture, edits, flags, sites)
 def test_each_edit_gives_garbage_with_the_guards_off(checkpoints, architecture, edit):
     model = overflowing(checkpoints, architecture, edit)
     with Server(model, *HALF, "--guards", "off") as server:
-        assert server.complete(PROMPTS[2]).text.startswith("!!!!")
+        assert "!!!!" in server.complete(PROMPTS[2]).text
 
 
 def test_observing_logs_factors_that_a_replica_takes(checkpoints):

@@ -205,7 +205,7 @@ def test_three_questions_about_one_image(checkpoints, tmp_path, card):
     blank = torch.zeros_like(pixels)
     flags = (*HALF, *SMALL, "--mm-encoder-attn-backend", "TORCH_SDPA")
     questions = [
-        "What is this? " * (1 if is_interpreted(card) else 9),
+        "What is this? " * (4 if is_interpreted(card) else 9),
         "Colour?",
         "Why?",
     ]
