@@ -6,11 +6,15 @@ The two servers take turns, so that a noisy machine slows both alike.
 import argparse
 import re
 import statistics
+import timeit
 from collections import defaultdict
 
 import psutil
+import torch
+from transformers import AutoConfig
 
 from benchmarks.cpu_serving import served_rate
+from platform_plugins.kernels.row_scan import scan_rows
 from tests.support.models import SMOLLM2
 from tests.support.server import Server
 
@@ -23,6 +27,12 @@ def peak_memory(server):
     processes = psutil.Process(server.process.pid).children(recursive=True)
     statuses = [open(f"/proc/{p.pid}/status").read() for p in processes]  # noqa: SIM115
     return max(int(re.search(r"VmHWM:\s*(\d+)", s)[1]) for s in statuses) / 1024
+
+
+def scan_seconds(rows, vocab_size):
+    """The sentinel's part of a step, which is too small to see in a server's rate."""
+    logits = torch.randn(rows, vocab_size).half()
+    return min(timeit.repeat(lambda: scan_rows(logits, True), number=100)) / 100
 
 
 def main():
@@ -52,6 +62,15 @@ def main():
         print(
             f"{name:<22} on {on:8.1f}  off {off:8.1f}  ratio {on / off:.3f}  "
             f"(runs with the guards off span {spread:.0%})"
+        )
+    vocab_size = AutoConfig.from_pretrained(args.model).get_text_config().vocab_size
+    for clients in (1, 16):
+        step = clients / statistics.median(
+            figures[f"tokens/s, {clients} at once"]["on"]
+        )
+        scan = scan_seconds(clients, vocab_size)
+        print(
+            f"The scan of {clients} rows: {scan * 1e6:.0f} us, {scan / step:.2%} of a step"
         )
 
 

@@ -1,6 +1,8 @@
-"""Puts one of our classes in front of whichever class vLLM or the user chose."""
+"""Puts our class, or for a while our attribute, in front of vLLM's or the user's."""
 
 import types
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, TypeVar, cast
 
@@ -23,3 +25,15 @@ def mix_into(instance: Any, ours: type[T]) -> T:
 def unmix(instance: Any, ours: type) -> None:
     if type(instance).__bases__[0] is ours:
         instance.__class__ = type(instance).__bases__[1]
+
+
+@contextmanager
+def replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    attributes = vars(owner)
+    before = {name: attributes[name]} if name in attributes else {}
+    attributes[name] = value
+    try:
+        yield
+    finally:
+        del attributes[name]
+        attributes.update(before)

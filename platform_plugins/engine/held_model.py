@@ -13,7 +13,8 @@ from vllm.model_executor.models.interfaces import supports_multimodal
 from vllm.sequence import IntermediateTensors
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
-from platform_plugins.guards.tracing import Layer, find_layers, replaced
+from platform_plugins.guards.tracing import Layer, find_layers
+from platform_plugins.mixing import replaced
 
 T = TypeVar("T")
 

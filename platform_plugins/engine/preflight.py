@@ -11,9 +11,8 @@ from vllm.v1.worker.gpu import model_runner
 
 from platform_plugins.engine.held_model import language_model
 from platform_plugins.guards.preflight import canaries, naming, values
-from platform_plugins.guards.tracing import replaced
 from platform_plugins.log import get_logger
-from platform_plugins.mixing import mix_into
+from platform_plugins.mixing import mix_into, replaced
 from platform_plugins.options import Options
 from platform_plugins.quantization.errors import CheckpointError
 

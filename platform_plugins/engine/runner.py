@@ -18,6 +18,7 @@ from platform_plugins.engine.held_model import HeldModel
 from platform_plugins.engine.preflight import preflight
 from platform_plugins.engine.sampler import watch_samplers
 from platform_plugins.engine.scheduler import ORDERS, GuardedScheduler
+from platform_plugins.engine.worker import GuardedWorker
 from platform_plugins.guards.recovery import Report
 from platform_plugins.log import get_logger
 from platform_plugins.mixing import mix_into
@@ -37,30 +38,6 @@ def guard_runner(worker: Any) -> None:
             "The guards are off: %s does not use vLLM's GPU model runner.",
             type(worker).__name__,
         )
-
-
-class GuardedWorker(Worker):
-    """Weights go in and out as the checkpoint has them, never rescaled."""
-
-    def reload_weights(self, *args: Any, **kwargs: Any) -> None:
-        with self.model_runner.headroom.lifted():
-            super().reload_weights(*args, **kwargs)
-
-    def start_weight_update(self) -> None:
-        super().start_weight_update()
-        self.model_runner.headroom.lift()
-
-    def _end_weight_update(self, refresh: bool) -> None:
-        super()._end_weight_update(refresh)
-        self.model_runner.headroom.reapply()
-
-    def save_sharded_state(self, *args: Any, **kwargs: Any) -> None:
-        self.model_runner.headroom.refuse_saving()
-        super().save_sharded_state(*args, **kwargs)
-
-    def save_tensorized_model(self, *args: Any, **kwargs: Any) -> None:
-        self.model_runner.headroom.refuse_saving()
-        super().save_tensorized_model(*args, **kwargs)
 
 
 class GuardedRunner(GPUModelRunner):

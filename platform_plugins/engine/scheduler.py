@@ -1,4 +1,4 @@
-"""The guards' part in vLLM's scheduler: acting on the sentinel's flags."""
+"""The guards' part in vLLM's scheduler: failing or recovering flagged requests."""
 
 import time
 from collections.abc import Hashable, Iterator
@@ -20,9 +20,8 @@ from platform_plugins.engine.faults import faults_in
 from platform_plugins.engine.runaway import RunawayScheduler
 from platform_plugins.guards.recovery import Hopeless, Orders, Report, Retries
 from platform_plugins.guards.sentinel import Fault
-from platform_plugins.guards.tracing import replaced
 from platform_plugins.log import get_logger
-from platform_plugins.mixing import mixed
+from platform_plugins.mixing import mixed, replaced
 
 logger = get_logger(__name__)
 
@@ -204,8 +203,8 @@ class GuardedScheduler(RunawayScheduler):
             if action == "fails" and fault.model_at_fault
             else logger.warning
         )
-        # %r, because a client can choose part of its request id.
         guard = "Recovery" if action in ("recomputes", "traces") else "The sentinel"
+        # %r, because a client can choose part of its request id.
         log("%s %s request %r. %s", guard, action, request.request_id, message)
         return message
 

@@ -12,6 +12,8 @@ from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
 
+from platform_plugins.mixing import replaced
+
 
 class Kind(Enum):
     NORM = auto()
@@ -109,18 +111,6 @@ def record(
                     watched = partial(_watched, layer, run, calls, num_rows)
                     stack.enter_context(replaced(owner, method, watched))
         yield calls
-
-
-@contextmanager
-def replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    attributes = vars(owner)
-    before = {name: attributes[name]} if name in attributes else {}
-    attributes[name] = value
-    try:
-        yield
-    finally:
-        del attributes[name]
-        attributes.update(before)
 
 
 def _watched(

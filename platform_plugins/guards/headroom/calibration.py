@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from platform_plugins.guards.tracing import Kind, Layer, replaced
+from platform_plugins.guards.tracing import Kind, Layer
+from platform_plugins.mixing import replaced
 
 # The largest activations come at the first token and at delimiters. Whatever this
 # misses, recovery meets while serving.

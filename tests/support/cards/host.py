@@ -46,7 +46,7 @@ def run_on_host(card):
     from tests.support.interpreter import repair_interpreter
 
     # The interpreter cannot run the Triton version.
-    states.apply_top_k_top_p = apply_top_k_top_p_pytorch
+    states.apply_top_k_top_p = lambda *args, **_: apply_top_k_top_p_pytorch(*args)
     if card.is_amd:
         from vllm.model_executor.kernels.linear.mixed_precision import rdna_hybrid_w4a16
 
