@@ -25,7 +25,9 @@ def scan_rows(logits: torch.Tensor, blank: bool) -> torch.Tensor:
         - peak.nan_to_num(0, 0, 0)
     ).to(torch.int32)
     if blank:
-        logits.masked_fill_(states.bool().unsqueeze(-1), 0)
+        # As integers, where 0 times NaN is 0. On a CPU, masked_fill takes 30x as long.
+        bits = logits.view(torch.int16 if logits.element_size() == 2 else torch.int32)
+        bits.mul_((states == 0).to(bits.dtype).unsqueeze(-1))
     return states
 
 
