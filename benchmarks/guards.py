@@ -70,7 +70,7 @@ def main():
         )
         scan = scan_seconds(clients, vocab_size)
         print(
-            f"The scan of {clients} rows: {scan * 1e6:.0f} us, {scan / step:.2%} of a step"
+            f"Scanning {clients} rows: {scan * 1e6:.0f} us, {scan / step:.2%} of a step"
         )
 
 
