@@ -1,6 +1,9 @@
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 ARGS ?= --host 127.0.0.1
 
+# Otherwise every vLLM process would compile its imports again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: serve test test-full lint bench
 
 serve: .venv/installed
