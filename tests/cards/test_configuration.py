@@ -30,6 +30,8 @@ SCHEMES = {
 KINDS = ("dense", "hybrid", "speculative", "pooling", "parallel")
 slow = partial(pytest.param, marks=pytest.mark.full)
 
+pytestmark = pytest.mark.full
+
 
 @pytest.fixture(scope="module")
 def resolve(checkpoints, tmp_path_factory):

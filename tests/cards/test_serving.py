@@ -10,6 +10,7 @@ OURS = ("--attention-backend", "TRITON_PAGED")
 PROMPTS = [random_prompt(70, seed=1), random_prompt(5, seed=2)]
 
 
+@pytest.mark.full
 def test_our_backend_and_the_guards_on_a_t4(checkpoints):
     with Server(
         checkpoints.trapped(), *OURS, "--dtype", "float16", card="t4"

@@ -45,11 +45,12 @@ EngineArgs(model=model, tokenizer=model, load_format="pt").create_engine_config(
 """
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "order",
     [
         ("platform_plugins", "gguf"),
-        pytest.param(("gguf", "platform_plugins"), marks=pytest.mark.full),
+        ("gguf", "platform_plugins"),
     ],
     ids=" then ".join,
 )

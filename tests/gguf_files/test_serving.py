@@ -35,6 +35,7 @@ def check_memory(server, path):
     assert sum(server.probe("weight_bytes")) <= 1.15 * path.stat().st_size
 
 
+@full
 def test_smollm2_chats_from_its_file_alone(files, env):
     path = files.quantized("smollm2", "Q4_K_M")
     with Server(path, *FLOAT32, *PROBE, env=env) as server:
@@ -82,6 +83,7 @@ def test_answers_match_transformers(files, env, family, preset):
         check_memory(server, path)
 
 
+@full
 def test_a_split_file_of_mixed_types_on_two_workers(files, env, tmp_path):
     mixed = {"attn_k": "q8_0", "attn_v": "f16", "ffn_up": "iq4_nl"}
     path = files.quantized("llama", "Q4_K_M", **mixed)

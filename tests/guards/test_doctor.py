@@ -46,6 +46,7 @@ def test_a_healthy_model_gets_a_table():
     assert result.stdout.splitlines()[-1].startswith("It fits float16 as it is")
 
 
+@full
 def test_a_prompt_that_calibration_misses(checkpoints):
     from transformers import AutoTokenizer
 

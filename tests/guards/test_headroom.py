@@ -97,6 +97,7 @@ def test_each_edit_gives_garbage_with_the_guards_off(checkpoints, architecture, 
         assert "!!!!" in server.complete(PROMPTS[2]).text
 
 
+@full
 def test_observing_logs_factors_that_a_replica_takes(checkpoints):
     model = everywhere(checkpoints)
     with Server(model, *HALF, "--guards", "observe") as server:
@@ -128,6 +129,7 @@ def test_gemma_is_still_refused_without_headroom(checkpoints):
     assert "does not support float16" in log
 
 
+@full
 def test_a_healthy_model_is_left_bit_for_bit_alone(checkpoints):
     answers = []
     for guards in ("on", "off"):

@@ -75,6 +75,7 @@ def test_a_bad_tensor_is_named(
     assert message.format(name) in refusal(model, *HALF)
 
 
+@full
 def test_an_all_zero_head(checkpoints, tmp_path):
     model = damaged(checkpoints.tiny("qwen3"), tmp_path, "lm_head.weight", 0)
     with Server(model, "--guards", "observe") as server:
@@ -109,6 +110,7 @@ def test_nan_in_a_gguf_block(tmp_path):
     assert f"{name} holds nan" in refusal(path)
 
 
+@full
 def test_tensors_that_are_zero_on_purpose_pass(checkpoints, tmp_path):
     name = "model.layers.1.mlp.down_proj.weight"
     with Server(damaged(checkpoints.tiny("qwen2"), tmp_path, name, 0)) as server:

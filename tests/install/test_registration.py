@@ -42,6 +42,7 @@ def info(**env):
     return json.loads(run("vllm-platform", "info", "--json", **env).stdout)
 
 
+@pytest.mark.full
 def test_a_separate_package_adds_hardware_and_a_kernel(acme, checkpoints):
     env = {"PYTHONPATH": str(acme), "ACME_CARD": "usable"}
     report = info(**env)
@@ -65,6 +66,7 @@ def test_a_separate_package_adds_hardware_and_a_kernel(acme, checkpoints):
             server.complete([TRAP_TOKEN])
 
 
+@pytest.mark.full
 def test_an_unusable_card_stops_the_server(acme, checkpoints):
     env = {"PYTHONPATH": str(acme), "ACME_CARD": "unusable"}
     log = startup_error(checkpoints.tiny("llama"), env=env, fresh=True)
@@ -78,13 +80,14 @@ def test_misspelt_hardware_is_refused():
     assert "Did you mean 'cpu'" in result.stdout
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "reason",
     [
         "VLLM_PLATFORM_HARDWARE is none",
         "vLLM 0.99.0 is installed",
         "the platform plugin 'other' claims this machine",
-        pytest.param("VLLM_TARGET_DEVICE=cpu", marks=pytest.mark.full),
+        "VLLM_TARGET_DEVICE=cpu",
     ],
 )
 def test_standing_aside_leaves_vllm_untouched_with_one_warning(tmp_path, reason):

@@ -26,12 +26,13 @@ def check(quantized, dequantized, *flags, prompts=PROMPTS, tokens=12, **options)
         return server.log
 
 
+@full
 @pytest.mark.parametrize(
     "scheme",
     [
         Scheme("awq", group_size=64),
-        pytest.param(Scheme("gptq", group_size=128, act_order=True), marks=full),
-        pytest.param(Scheme("compressed-tensors", symmetric=True), marks=full),
+        Scheme("gptq", group_size=128, act_order=True),
+        Scheme("compressed-tensors", symmetric=True),
     ],
     ids=lambda scheme: scheme.method,
 )
@@ -81,13 +82,14 @@ def test_awq_experts_with_modules_left_unconverted(checkpoints, tmp_path):
     check(*folders, "--quantization", "awq")
 
 
+@full
 @pytest.mark.parametrize(
     ("architecture", "scheme", "flags"),
     [
         ("qwen2", Scheme("compressed-tensors", 8, act_order=True), ("-tp", 2)),
-        pytest.param("qwen3", AWQ, ("-tp", 4), marks=full),
-        pytest.param("qwen3_moe", Scheme("compressed-tensors"), ("-tp", 2), marks=full),
-        pytest.param("mixtral", ACT_ORDER, ("-tp", 2, "-ep"), marks=full),
+        ("qwen3", AWQ, ("-tp", 4)),
+        ("qwen3_moe", Scheme("compressed-tensors"), ("-tp", 2)),
+        ("mixtral", ACT_ORDER, ("-tp", 2, "-ep")),
     ],
 )
 def test_under_tensor_parallel(checkpoints, tmp_path, architecture, scheme, flags):
@@ -107,6 +109,7 @@ def test_on_a_simulated_card(checkpoints, tmp_path, card, scheme, kernel):
     assert kernel in check(*folders, prompts=PROMPTS[1:2], tokens=2, card=card)
 
 
+@full
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
@@ -118,11 +121,7 @@ def test_on_a_simulated_card(checkpoints, tmp_path, card, scheme, kernel):
             "-model.norm.weight",
             "not initialized from checkpoint: {'model.norm.weight'}",
         ),
-        pytest.param(
-            "+model.layers.0.extra",
-            "no module or parameter named 'layers.0.extra'",
-            marks=full,
-        ),
+        ("+model.layers.0.extra", "no module or parameter named 'layers.0.extra'"),
         ("truncated", "model.safetensors"),
     ],
 )

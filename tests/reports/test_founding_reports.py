@@ -197,7 +197,7 @@ def test_a_long_prompt_under_tensor_parallel_with_a_reasoning_parser(checkpoints
     assert_greedy(server.model, choice, "float16")
 
 
-@on()
+@on(quick=False)
 def test_three_questions_about_one_image(checkpoints, tmp_path, card):
     path, model, processor = multimodal.llava(checkpoints, overflows.stream)
     image, url = multimodal.picture(0)

@@ -22,7 +22,7 @@ def check_answers(server, dtype):
     ("architecture", "dtype"),
     [
         ("qwen2", "float32"),
-        ("gemma2", "float32"),
+        pytest.param("gemma2", "float32", marks=full),
         pytest.param("mixtral", "float32", marks=full),
         pytest.param("llama", "bfloat16", marks=full),
         pytest.param("qwen3", "float32", marks=full),
@@ -66,9 +66,10 @@ def test_answers_survive_preemption(checkpoints):
         assert server.metric("vllm:num_preemptions_total") > 0
 
 
+@full
 @pytest.mark.parametrize(
     "parallel",
-    ["--tensor-parallel-size", pytest.param("--pipeline-parallel-size", marks=full)],
+    ["--tensor-parallel-size", "--pipeline-parallel-size"],
 )
 def test_options_and_answers_with_two_workers(checkpoints, parallel):
     flags = (parallel, 2, "--dtype", "float32", "--guards", "observe", *PROBE)
@@ -78,6 +79,7 @@ def test_options_and_answers_with_two_workers(checkpoints, parallel):
         assert [c["platform_plugins"]["guards"] for c in configs] == ["observe"] * 2
 
 
+@full
 @pytest.mark.parametrize(
     ("architecture", "flags", "named"),
     [

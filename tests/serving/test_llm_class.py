@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from tests.support.commands import run
 from tests.support.models import TRAP_TOKEN
 
@@ -33,6 +35,7 @@ for sentinel in (False, True):
 """
 
 
+@pytest.mark.full
 def test_options_guards_and_a_custom_scheduler(checkpoints):
     arguments = ["-c", SCRIPT, checkpoints.trapped(), TRAP_TOKEN]
     result = run("python", *arguments, VLLM_ENABLE_V1_MULTIPROCESSING=0)

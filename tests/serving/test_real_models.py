@@ -31,7 +31,7 @@ def check_concurrent_answers(server, dtype, tolerance=None):
 @pytest.mark.parametrize(
     ("model", "dtype", "tolerance"),
     [
-        (SMOLLM2, "float16", None),
+        pytest.param(SMOLLM2, "float16", None, marks=pytest.mark.full),
         pytest.param(SMOLLM2, "float32", None, marks=pytest.mark.full),
         (DISTILGPT2, "float32", None),
         # GPT-2's logits lie near -100, where these types step by 0.06 and 0.5.

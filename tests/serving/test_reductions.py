@@ -48,9 +48,10 @@ CASES = {
 }
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "name",
-    ["attention", "gemm", "logits", pytest.param("allreduce", marks=pytest.mark.full)],
+    ["attention", "gemm", "logits", "allreduce"],
 )
 def test_wrong_without_it_and_right_with_it(checkpoints, name):
     edit, switch_on, flags = CASES[name]

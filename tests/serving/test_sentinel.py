@@ -74,7 +74,11 @@ class TestSentinelOff:
     params=[
         pytest.param(("--async-scheduling",), id="async"),
         pytest.param(("--no-async-scheduling",), id="sync"),
-        pytest.param(("--async-scheduling", "-sc", NGRAM), id="async-ngram"),
+        pytest.param(
+            ("--async-scheduling", "-sc", NGRAM),
+            id="async-ngram",
+            marks=pytest.mark.full,
+        ),
         pytest.param(
             ("--no-async-scheduling", "-sc", NGRAM),
             id="sync-ngram",
@@ -241,6 +245,7 @@ class TestSentinelOn:
         assert reads["queued"] == unguarded["reads"]["queued"] + 1
 
 
+@pytest.mark.full
 def test_observing_counts_the_fault_and_changes_nothing(checkpoints):
     with Server(checkpoints.trapped(), *FLAGS, "--guards", "observe") as server:
         assert server.complete(TRAPPED).text == "!" * 8
@@ -249,6 +254,7 @@ def test_observing_counts_the_fault_and_changes_nothing(checkpoints):
         assert server.log.count("The sentinel would stop request") == 1
 
 
+@pytest.mark.full
 def test_without_recovery_a_poisoned_prefix_fails_only_once(checkpoints):
     with Server(checkpoints.trapped(), *FLAGS, "--no-recovery") as server:
         server.complete(HEALTHY)
