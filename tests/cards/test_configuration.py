@@ -1,7 +1,7 @@
 """What vLLM resolves on each simulated card, with the plugin and without it."""
 
 import json
-from functools import cache, partial
+from functools import cache
 
 import pytest
 
@@ -28,7 +28,6 @@ SCHEMES = {
     "act-order": Scheme("gptq", act_order=True),
 }
 KINDS = ("dense", "hybrid", "speculative", "pooling", "parallel")
-slow = partial(pytest.param, marks=pytest.mark.full)
 
 pytestmark = pytest.mark.full
 
@@ -77,7 +76,7 @@ def resolve(checkpoints, tmp_path_factory):
     return resolve
 
 
-@pytest.mark.parametrize("card", ["t4", slow("h100"), "rx7900"])
+@pytest.mark.parametrize("card", ["t4", "h100", "rx7900"])
 def test_the_configuration_differs_only_where_we_mean_it_to(resolve, card):
     ours, stock = resolve(card), resolve(card, plugin=False)
     assert ours["platform"] == PLATFORMS[card] != stock["platform"]
@@ -99,7 +98,7 @@ def test_the_configuration_differs_only_where_we_mean_it_to(resolve, card):
         assert changed == expected
 
 
-@pytest.mark.parametrize("card", ["t4", slow("h100"), "rx7900", slow("rx9060")])
+@pytest.mark.parametrize("card", ["t4", "h100", "rx7900", "rx9060"])
 def test_attention_changes_only_when_asked_and_needed(resolve, card):
     ours = resolve(card)
     assert ours["dense"]["attention"] == STOCK_ATTENTION[card]
@@ -114,7 +113,6 @@ def test_a_backend_that_cannot_honour_the_option_is_an_error(resolve):
     )
 
 
-@pytest.mark.full
 def test_reductions_reach_vllms_own_settings(resolve):
     ours = resolve("h100")
     state = "cache_config.mamba_ssm_cache_dtype"
@@ -133,7 +131,7 @@ TRITON, HYBRID = "TritonW4A16LinearKernel", "RDNAHybridW4A16LinearKernel"
     ("card", "expected"),
     [
         ("t4", {"awq": TRITON, "gptq": TRITON, "gptq 8": HUMMING, "awq, none": MARLIN}),
-        slow("h100", {"awq": HUMMING, "gptq": "MacheteLinearKernel"}),
+        ("h100", {"awq": HUMMING, "gptq": "MacheteLinearKernel"}),
         ("rx7900", {"awq": HYBRID, "gptq": HYBRID, "awq, none": "AutoAWQLinearMethod"}),
     ],
 )

@@ -119,7 +119,7 @@ def test_on_a_simulated_card(checkpoints, tmp_path, card, scheme, kernel):
         ),
         (
             "-model.norm.weight",
-            "not initialized from checkpoint: {'model.norm.weight'}",
+            "the checkpoint lacks model.norm.weight",
         ),
         ("+model.layers.0.extra", "no module or parameter named 'layers.0.extra'"),
         ("truncated", "model.safetensors"),
