@@ -17,7 +17,7 @@ from tests.support.oracle import assert_greedy
 from tests.support.quantize import Scheme, write_quantized
 from tests.support.server import PROBE, Server, startup_error
 
-full = pytest.mark.full
+pytestmark = pytest.mark.full
 SMALL = ("--gpu-memory-utilization", 0.17, "--max-num-seqs", 16)
 HALF = ("--dtype", "float16")
 PROMPTS = [random_prompt(length, seed=length) for length in (1, 20, 300)]
@@ -104,7 +104,6 @@ class TestAwqExperts:
         assert server.metric("vllm:guard_recomputations_total") == 1
 
 
-@full
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_a_dense_model_with_a_long_prompt_whole(checkpoints, dtype):
     flags = ("--dtype", dtype, "--max-num-batched-tokens", 8192, *PROBE)
@@ -115,14 +114,12 @@ def test_a_dense_model_with_a_long_prompt_whole(checkpoints, dtype):
     assert steps[0].keys() >= {"npu_rms_norm", "npu_rotary_mul", "npu_swiglu"}
 
 
-@full
 @pytest.mark.parametrize("architecture", ["gemma2", "gemma3_text", "mixtral"])
 def test_windows_soft_caps_and_unquantized_experts(checkpoints, architecture):
     with serve(checkpoints.tiny(architecture), "--dtype", "bfloat16") as server:
         check(server, dtype="bfloat16")
 
 
-@full
 @pytest.mark.parametrize("kind", ["Q4_0", "Q4_K_M"])
 def test_gguf(tmp_path, kind):
     files = GgufFiles(tmp_path)
@@ -131,7 +128,6 @@ def test_gguf(tmp_path, kind):
         check(server, files.dequantized("llama", path))
 
 
-@full
 @pytest.mark.parametrize(
     "flags",
     [
@@ -149,7 +145,6 @@ def test_on_two_cards(checkpoints, tmp_path, flags):
         check(server, folders[1])
 
 
-@full
 def test_an_overflow_is_cured_and_speculation_works(checkpoints):
     ngram = {"method": "ngram", "num_speculative_tokens": 3}
     flags = (*HALF, "--speculative-config", json.dumps(ngram))
@@ -159,14 +154,12 @@ def test_an_overflow_is_cured_and_speculation_works(checkpoints):
         check(server, prompts=[PROMPTS[1] * 3, PROMPTS[2]])
 
 
-@full
 def test_saturation_mode_is_refused(checkpoints):
     env = {"INF_NAN_MODE_FORCE_DISABLE": "1"}
     log = startup_error(checkpoints.tiny("qwen3"), card=npu.CARD, env=env)
     assert "INF_NAN_MODE_FORCE_DISABLE" in log.rpartition("RuntimeError")[0]
 
 
-@full
 def test_selftest_runs_every_table():
     result = run("vllm-platform", "selftest", "--json", **npu.ENVIRONMENT)
     assert result.returncode == 0, result.stderr

@@ -190,10 +190,10 @@ def test_a_lora_adapter_is_scaled_too(checkpoints, tmp_path):
         check(server, merged)
 
 
+@full
 class TestSmollm2:
     FLAGS = (*HALF, "--max-logprobs", 64)
 
-    @full
     def test_with_the_guards_off_it_gives_token_0(self, checkpoints):
         with Server(overflows.smollm2(checkpoints), *HALF, "--guards", "off") as server:
             choice = server.complete("The capital of France is", 20)
@@ -204,14 +204,12 @@ class TestSmollm2:
             print("KL", kl := mean_kl(server.model, server, TEXT))
         assert kl < 1e-4
 
-    @full
     def test_bfloat16_is_further_off(self, checkpoints):
         flags = (*self.FLAGS, "--dtype", "bfloat16")
         with Server(overflows.smollm2(checkpoints), *flags) as server:
             print("KL", kl := mean_kl(server.model, server, TEXT))
         assert kl > 3e-4
 
-    @full
     def test_as_awq(self, checkpoints, tmp_path):
         scheme = Scheme("awq", group_size=64)
         folders = write_quantized(overflows.smollm2(checkpoints), tmp_path, scheme)
@@ -220,7 +218,6 @@ class TestSmollm2:
             assert "stream" in factors_of(server)
         assert kl < 1e-4
 
-    @full
     @pytest.mark.timeout(1500)
     @pytest.mark.parametrize("cache", ["cold", "left by a run with no guards"])
     def test_compiled(self, checkpoints, tmp_path, cache):

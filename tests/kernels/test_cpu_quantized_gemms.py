@@ -203,6 +203,7 @@ def test_what_native_refuses_the_last_kernel_serves(weight, cause):
     check_against_float64(GEMMS[-1], weight, torch.float16)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("capability", ["AVX2", "DEFAULT"])
 def test_builds_for_narrower_vectors(capability, monkeypatch):
     """DEFAULT has no intrinsics, so it is the source that Arm compiles."""
