@@ -39,14 +39,13 @@ def run_on_host(card):
 
     import vllm.v1.worker.cpu.shm  # noqa: F401  (streams and events become no-ops)
     from vllm.utils import system_utils
-    from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
+    from vllm.v1.sample.ops import topk_topp_sampler as top
     from vllm.v1.worker.gpu import buffer_utils
-    from vllm.v1.worker.gpu.sample import states
 
     from tests.support.interpreter import repair_interpreter
 
     # The interpreter cannot run the Triton version.
-    states.apply_top_k_top_p = lambda *args, **_: apply_top_k_top_p_pytorch(*args)
+    top.apply_top_k_top_p_triton = lambda *a, **_: top.apply_top_k_top_p_pytorch(*a[:3])
     if card.is_amd:
         from vllm.model_executor.kernels.linear.mixed_precision import rdna_hybrid_w4a16
 
