@@ -19,7 +19,7 @@ lint: .venv/installed
 	ci/lint
 
 bench: .venv/installed
-	.venv/bin/python -m benchmarks.cpu_serving
+	.venv/bin/python -m benchmarks $(BENCH)
 
 .venv/installed: pyproject.toml ci/install
 	ci/install

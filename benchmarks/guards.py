@@ -1,77 +1,72 @@
-"""What all the guards together cost a healthy float16 model: on against off.
-
-The two servers take turns, so that a noisy machine slows both alike.
-"""
+"""What all the guards together cost a healthy float16 model."""
 
 import argparse
 import re
-import statistics
-import timeit
-from collections import defaultdict
+from functools import partial
+from pathlib import Path
 
 import psutil
-import torch
-from transformers import AutoConfig
+import requests
 
-from benchmarks.cpu_serving import served_rate
-from platform_plugins.kernels.row_scan import scan_rows
+from benchmarks import load
+from benchmarks.report import Comparison, take_turns
 from tests.support.models import SMOLLM2
 from tests.support.server import Server
 
 # Never satisfied, so that every stream is equally long with the runaway guard watching.
 GRAMMAR = {"ignore_eos": False, "structured_outputs": {"regex": "([a-z]+ )+\\x01"}}
+_LOADS = {"1 at once": (1, {}), "16 at once": (16, {}), "16 grammars": (16, GRAMMAR)}
 
 
 def peak_memory(server):
-    """The highest resident size of any of its processes, in MiB."""
+    """The highest resident size of any of its workers, in MiB."""
     processes = psutil.Process(server.process.pid).children(recursive=True)
-    statuses = [open(f"/proc/{p.pid}/status").read() for p in processes]  # noqa: SIM115
+    statuses = [Path(f"/proc/{p.pid}/status").read_text() for p in processes]
     return max(int(re.search(r"VmHWM:\s*(\d+)", s)[1]) for s in statuses) / 1024
 
 
-def scan_seconds(rows, vocab_size):
-    """The sentinel's part of a step, which is too small to see in a server's rate."""
-    logits = torch.randn(rows, vocab_size).half()
-    return min(timeit.repeat(lambda: scan_rows(logits, True), number=100)) / 100
+def guards(args, model=SMOLLM2, flags=()):
+    serve = partial(
+        Server, model, "--dtype", "float16", *flags, fresh=True, show_log=False
+    )
+    timer = ("--worker-extension-cls", "benchmarks.guard_timer.GuardTimer")
+    with serve(*timer, env={"VLLM_SERVER_DEV_MODE": "1"}) as server:
+        for name, (clients, parameters) in _LOADS.items():
+            load.seconds(server.url, clients, 16, 4, **parameters)
+            _guard_seconds(server)
+            whole, without = [], []
+            for _ in range(args.rounds):
+                whole.append(load.seconds(server.url, clients, 16, 96, **parameters))
+                without.append(whole[-1] - _guard_seconds(server))
+            name = f"Guards on / less their own time, {name}"
+            yield Comparison(name, "s", whole, without, 0.99, less_is_better=True)
+
+    def start(mode):
+        with serve("--guards", mode) as server:
+            return server.startup_seconds, peak_memory(server)
+
+    runs = take_turns(partial(start, "on"), partial(start, "off"), -(-args.rounds // 2))
+    for index, (name, unit) in enumerate((("start-up", "s"), ("peak memory", "MiB"))):
+        figures = ([run[index] for run in side] for side in runs)
+        yield Comparison(
+            f"Guards on / off, {name}", unit, *figures, 0.91, less_is_better=True
+        )
+
+
+def _guard_seconds(server):
+    body = {"method": "guard_seconds"}
+    reply = requests.post(f"{server.url}/collective_rpc", json=body, timeout=60)
+    reply.raise_for_status()
+    return float(reply.json()["results"][0])
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=SMOLLM2)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     args, flags = parser.parse_known_args()
-
-    figures = defaultdict(lambda: defaultdict(list))
-    for round_number in range(args.rounds):
-        for guards in ("on", "off")[:: -1 if round_number % 2 else 1]:
-            options = ("--dtype", "float16", "--guards", guards, *flags)
-            with Server(args.model, *options, fresh=True, show_log=False) as server:
-                figures["start-up, s"][guards].append(server.startup_seconds)
-                figures["peak memory, MiB"][guards].append(peak_memory(server))
-                served_rate(server, 16, 4)
-                figures["tokens/s, 16 grammars"][guards] += [
-                    served_rate(server, 16, 48, **GRAMMAR) for _ in range(3)
-                ]
-                for clients in (1, 16):
-                    figures[f"tokens/s, {clients} at once"][guards] += [
-                        served_rate(server, clients, 48) for _ in range(3)
-                    ]
-    for name, runs in figures.items():
-        on, off = (statistics.median(runs[guards]) for guards in ("on", "off"))
-        spread = (max(runs["off"]) - min(runs["off"])) / off
-        print(
-            f"{name:<22} on {on:8.1f}  off {off:8.1f}  ratio {on / off:.3f}  "
-            f"(runs with the guards off span {spread:.0%})"
-        )
-    vocab_size = AutoConfig.from_pretrained(args.model).get_text_config().vocab_size
-    for clients in (1, 16):
-        step = clients / statistics.median(
-            figures[f"tokens/s, {clients} at once"]["on"]
-        )
-        scan = scan_seconds(clients, vocab_size)
-        print(
-            f"Scanning {clients} rows: {scan * 1e6:.0f} us, {scan / step:.2%} of a step"
-        )
+    for comparison in guards(args, args.model, flags):
+        print(comparison, flush=True)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,10 @@ HARDWARE = Hardware(
     name="cpu",
     detect=detect,
     platform="cpu_plugin.platform.CpuPluginPlatform",
-    attention_backends=(TORCH_ATTENTION,),
+    attention_backends=(
+        Kernel("NATIVE_PAGED", "cpu_plugin.native.backend.NativeAttentionBackend"),
+        TORCH_ATTENTION,
+    ),
     quantized_gemms=(
         Kernel("native", "cpu_plugin.quantized.native.NativeGemm"),
         PORTABLE_GEMM,
@@ -27,4 +30,5 @@ HARDWARE = Hardware(
     ),
     fp32_reductions=REDUCTIONS,
     last_resort=True,
+    selftest="cpu_plugin.native.conformance",
 )

@@ -7,9 +7,12 @@ from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import Platform
 
 from platform_plugins.engine.tritonless import TritonlessPlatform
+from platform_plugins.kernel_choice import log_choice
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
+
+    from platform_plugins.kernels.row_scan import RowScan
 
 
 class CpuPluginPlatform(TritonlessPlatform, CpuPlatform):
@@ -32,9 +35,12 @@ class CpuPluginPlatform(TritonlessPlatform, CpuPlatform):
     @classmethod
     def prepare_worker(cls, vllm_config: "VllmConfig") -> None:
         from cpu_plugin.linear import register_dense_gemms
+        from cpu_plugin.native.custom_ops import register_layers
 
         super().prepare_worker(vllm_config)
         register_dense_gemms(vllm_config)
+        if not vllm_config.compilation_config.mode:  # torch.compile fuses them itself
+            register_layers()
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
@@ -65,6 +71,22 @@ class CpuPluginPlatform(TritonlessPlatform, CpuPlatform):
     def update_block_size_for_backend(cls, vllm_config: "VllmConfig") -> None:
         # CpuPlatform's blocks of 128 suit its own kernel, and miss short prefixes.
         super(CpuPlatform, cls).update_block_size_for_backend(vllm_config)
+
+    @classmethod
+    def row_scan(cls) -> "RowScan":
+        from cpu_plugin.native import library, row_scan
+
+        if why := library.why_unavailable():
+            log_choice("the sentinel", "plain torch", f"native {why}")
+            return super().row_scan()
+        return row_scan.scan_rows
+
+    @classmethod
+    def opaque_attention_op(cls) -> bool:
+        from vllm.config import get_current_vllm_config
+
+        # Only torch.compile needs the operator, and dispatching it is slow.
+        return bool(get_current_vllm_config().compilation_config.mode)
 
     @classmethod
     def get_device_communicator_cls(cls) -> str:

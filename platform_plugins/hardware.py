@@ -82,8 +82,8 @@ class Hardware:
     last_resort: bool = False
     """Chosen only when nothing else, vLLM included, claims the machine."""
     selftest: str | None = None
-    """A module with `open_device()` and `checks(device)`, for a device that is neither
-    the CPU nor one of `torch.cuda`'s."""
+    """A module with `open_device()` and `checks(device)`, for a device that is not one
+    of `torch.cuda`'s. A last resort has only the checks, which join the core's."""
     software: Callable[[], Software] | None = None
     """For `info`. If it is given, neither it nor `detect` may import torch or vLLM."""
 

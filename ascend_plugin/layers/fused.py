@@ -1,9 +1,11 @@
-"""The vendor's fused small operators, each with its documented limits."""
+"""The vendor's fused operators as `FusedKernels`, with their documented limits."""
 
 from functools import cache
 
 import torch
 import torch_npu
+
+from platform_plugins.kernels.fused_layers import spread_angles as spread_angles
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _ROTARY_DIM_LIMIT = 896
@@ -11,7 +13,6 @@ _ROTARY_HEADS_LIMIT = 1000
 
 
 def objection(x: torch.Tensor, *others: torch.Tensor | None) -> str | None:
-    """What rules out any of the operators. `others` must have x's type."""
     if x.device.type != "npu":
         return f"the input is on {x.device.type}"
     if x.dtype not in _DTYPES:
@@ -22,7 +23,6 @@ def objection(x: torch.Tensor, *others: torch.Tensor | None) -> str | None:
 
 
 def rotary_objection(num_heads: int, rotary_dim: int, amplitude: float) -> str | None:
-    """`amplitude` is the factor on the cosines and sines, as in YaRN."""
     if amplitude > 1:
         return "the fused operator takes no cosines above 1"
     if rotary_dim % 2 or rotary_dim >= _ROTARY_DIM_LIMIT:
@@ -44,7 +44,6 @@ def rms_norm(
 def add_rms_norm(
     x: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor | None, epsilon: float
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The norm of x + residual, and that sum."""
     gamma = _gamma(x, weight)
     if gamma.dtype != x.dtype or x.shape != residual.shape or not x.numel():
         # Only the plain norm takes a float32 weight, which Gemma's 1 + w needs.
@@ -55,27 +54,14 @@ def add_rms_norm(
 
 
 def swiglu(x: torch.Tensor) -> torch.Tensor:
-    """silu(first half) * second half, along the last axis."""
     if not x.numel():
         return x.new_empty((*x.shape[:-1], x.shape[-1] // 2))
     return torch_npu.npu_swiglu(x.contiguous(), -1)
 
 
-def spread_angles(
-    cos_sin: torch.Tensor, interleaved: bool
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Rows of vLLM's table, [num_tokens, rotary_dim] with the cosines first, to a
-    cosine and a sine for each channel."""
-    halves = cos_sin.unflatten(1, (2, -1)).transpose(0, 1)
-    both = torch.stack((halves, halves), dim=3 if interleaved else 2).flatten(2)
-    return both[0], both[1]
-
-
 def rotate(
     x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, interleaved: bool = False
 ) -> torch.Tensor:
-    """x: [num_tokens, num_heads, head_size]. cos and sin: [num_tokens, rotary_dim].
-    Channels past `rotary_dim` pass through."""
     if not x.numel():
         return torch.empty_like(x)
     rotary_dim = cos.shape[-1]

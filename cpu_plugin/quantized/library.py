@@ -1,43 +1,42 @@
-"""Compiles panels.c on first use, and keeps the result for later runs."""
+"""The functions of panels.c."""
 
 import ctypes
 import functools
-import hashlib
-import os
-import platform
-import shlex
-import shutil
-import subprocess
-import sys
-import tempfile
 from pathlib import Path
 
 import torch
 
-_SOURCE = Path(__file__).with_name("panels.c")
-# GCC's -fopenmp names the libgomp that torch has already loaded, so they share threads.
-_FLAGS = ("-O2", "-shared", "-fPIC", "-fopenmp", "-ffp-contract=fast")
-# By torch's name for what the CPU can do. Not -march=native: a cache can be shared
-# between machines, and ATEN_CPU_CAPABILITY should hold here too.
-_VECTOR_FLAGS = {
-    "AVX512": ("-mavx512f", "-mavx512dq", "-mavx512vl", "-mavx512bw", "-mfma"),
-    "AVX2": ("-mavx2", "-mfma", "-mf16c"),
-}
+from cpu_plugin.native.compiler import TYPES, BuildError, built, why_not
 
-
-class BuildError(Exception):
-    """Its message completes a sentence that starts with the kernel's name."""
+__all__ = ["BuildError", "Library", "build", "load", "why_unavailable"]
 
 
 class Library:
     def __init__(self, path: Path) -> None:
         library = ctypes.CDLL(str(path))
-        pointer, count = ctypes.c_void_p, ctypes.c_int64
+        pointer, count, small = ctypes.c_void_p, ctypes.c_int64, ctypes.c_int
         self.lanes = ctypes.c_int32.in_dll(library, "lanes").value
-        self.multiply = library.multiply
-        self.multiply.argtypes = [*[pointer] * 5, count, pointer, count, ctypes.c_int]
+        self.multiply_as = library.multiply
+        self.multiply_as.argtypes = [*[pointer] * 7, count, count, *[small] * 4]
         self.look_up = library.look_up
         self.look_up.argtypes = [*[pointer] * 5, count]
+
+    def multiply(
+        self,
+        layout: int,
+        codes: int,
+        headers: int,
+        x: int,
+        out: int,
+        num_tokens: int,
+        expert_ids: int | None,
+        num_experts: int,
+        num_threads: int,
+    ) -> int:
+        """`multiply_as`, all in float32 and with no bias."""
+        pointers = (layout, codes, headers, x, None, out, expert_ids)
+        types = [TYPES[torch.float32]] * 3
+        return self.multiply_as(*pointers, num_tokens, num_experts, *types, num_threads)
 
 
 @functools.cache
@@ -47,55 +46,8 @@ def load() -> Library:
 
 @functools.cache
 def why_unavailable() -> str | None:
-    try:
-        load()
-    except BuildError as error:
-        return str(error)
-    return None
+    return why_not(load)
 
 
 def build(capability: str) -> Library:
-    if sys.byteorder != "little":
-        raise BuildError("needs a little-endian CPU")
-    flags = (*_FLAGS, *_VECTOR_FLAGS.get(capability, ()))
-    key = repr((_SOURCE.read_bytes(), flags, platform.machine(), platform.libc_ver()))
-    path = (
-        _cache_folder() / f"panels-{hashlib.sha256(key.encode()).hexdigest()[:16]}.so"
-    )
-    try:
-        if not path.exists():
-            _compile(flags, path)
-        return Library(path)
-    except OSError as error:
-        raise BuildError(
-            f"could not build or load {path} ({error}); delete that file, or set "
-            "VLLM_CACHE_ROOT to a folder that allows writing and executing"
-        ) from error
-
-
-def _cache_folder() -> Path:
-    """Inside vLLM's own cache, which users already keep between containers."""
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "vllm")
-    root = Path(os.environ.get("VLLM_CACHE_ROOT") or default)
-    return Path(os.path.expanduser(root / "platform_plugins"))
-
-
-def _compile(flags: tuple[str, ...], path: Path) -> None:
-    compiler = shlex.split(os.environ.get("CC", "")) or ["cc"]
-    if shutil.which(compiler[0]) is None:
-        raise BuildError(
-            f"needs a C compiler and found no {compiler[0]!r}; install gcc or set CC"
-        )
-    path.parent.mkdir(parents=True, exist_ok=True)
-    # Workers may all compile at once. Renaming means that none loads half a file.
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        output = Path(folder, path.name)
-        command = [*compiler, *flags, str(_SOURCE), "-o", str(output)]
-        result = subprocess.run(
-            command, capture_output=True, text=True, errors="replace"
-        )
-        if result.returncode:
-            lines = result.stderr.splitlines() or [f"exit status {result.returncode}"]
-            cause = next((line for line in lines if "error" in line), lines[-1])
-            raise BuildError(f"did not compile with {compiler[0]!r}: {cause}")
-        output.replace(path)
+    return Library(built(Path(__file__).with_name("panels.c"), capability))

@@ -6,6 +6,7 @@ then they round the scales to it.
 
 import torch
 
+from cpu_plugin.native.compiler import TYPES
 from cpu_plugin.quantized import library, panels
 from cpu_plugin.quantized.rows import READABLE
 from platform_plugins.kernels.quantized.gemm import QuantizedGemm
@@ -15,7 +16,7 @@ _BAD_INDEX, _NO_MEMORY = 1, 2
 
 
 class NativeGemm(QuantizedGemm):
-    """Decodes weights exactly, in registers, and multiplies them in float32."""
+    """Decodes weights exactly, in registers, and sums their products in float32."""
 
     codes: torch.Tensor
     headers: torch.Tensor
@@ -26,6 +27,8 @@ class NativeGemm(QuantizedGemm):
         self.layout = packed.layout
         self.register_buffer("codes", packed.codes, persistent=False)
         self.register_buffer("headers", packed.headers, persistent=False)
+        # Module finds a buffer slowly, and these never move or change.
+        self._weight = (self.layout, self.codes, self.headers, self.out_features)
 
     @classmethod
     def objection(cls, weight: PackedWeight, dtype: torch.dtype) -> str | None:
@@ -47,61 +50,71 @@ class NativeGemm(QuantizedGemm):
         bias: torch.Tensor | None = None,
         out_dtype: torch.dtype | None = None,
     ) -> torch.Tensor:
-        sums = self._sums(x, None)
-        if bias is not None:
-            sums += bias
-        return sums.to(dtype=out_dtype or x.dtype)
+        if bias is not None and bias.shape != (self.out_features,):
+            raise ValueError(f"bias is {tuple(bias.shape)}, not ({self.out_features},)")
+        return self._product(x, bias, None, out_dtype or x.dtype)
 
     def forward_experts(
         self, x: torch.Tensor, expert_ids: torch.Tensor
     ) -> torch.Tensor:
         if expert_ids.shape != x.shape[:1]:
             raise ValueError(f"{tuple(expert_ids.shape)} expert ids for {len(x)} rows")
-        return self._sums(x, expert_ids).to(dtype=x.dtype)
+        return self._product(x, None, expert_ids, x.dtype)
 
     def lookup(self, token_ids: torch.Tensor) -> torch.Tensor:
         run = _look_up_op if torch.compiler.is_compiling() else _look_up
         wide = run(token_ids, self.layout, self.codes, self.headers, self.in_features)
         return wide.to(dtype=self.dtype)
 
-    def _sums(self, x: torch.Tensor, expert_ids: torch.Tensor | None) -> torch.Tensor:
+    def _product(
+        self,
+        x: torch.Tensor,
+        bias: torch.Tensor | None,
+        expert_ids: torch.Tensor | None,
+        out_dtype: torch.dtype,
+    ) -> torch.Tensor:
         if x.shape[1:] != (self.in_features,):
             raise ValueError(f"x is {tuple(x.shape)}, not (tokens, {self.in_features})")
         # Dispatching an operator takes as long as a small layer's arithmetic.
         run = _multiply_op if torch.compiler.is_compiling() else _multiply
-        return run(
-            x, expert_ids, self.layout, self.codes, self.headers, self.out_features
-        )
+        return run(x, bias, expert_ids, *self._weight, out_dtype)
 
 
 def _multiply(
     x: torch.Tensor,
+    bias: torch.Tensor | None,
     expert_ids: torch.Tensor | None,
     layout: torch.Tensor,
     codes: torch.Tensor,
     headers: torch.Tensor,
     out_features: int,
+    out_dtype: torch.dtype,
 ) -> torch.Tensor:
-    x = x.float().contiguous()
+    x = x.contiguous()
+    bias = None if bias is None else bias.contiguous()
     ids = None if expert_ids is None else expert_ids.long().contiguous()
     num_tokens = x.shape[0]
-    sums = x.new_empty(num_tokens, out_features)
-    status = library.load().multiply(
+    out = x.new_empty((num_tokens, out_features), dtype=out_dtype)
+    status = library.load().multiply_as(
         layout.data_ptr(),
         codes.data_ptr(),
         headers.data_ptr(),
         x.data_ptr(),
-        sums.data_ptr(),
-        num_tokens,
+        None if bias is None else bias.data_ptr(),
+        out.data_ptr(),
         None if ids is None else ids.data_ptr(),
+        num_tokens,
         1 if ids is None else codes.shape[0],
+        TYPES[x.dtype],
+        0 if bias is None else TYPES[bias.dtype],
+        TYPES[out_dtype],
         torch.get_num_threads(),
     )
     if status == _BAD_INDEX:
         raise IndexError(f"an expert id is not between -1 and {codes.shape[0] - 1}")
     if status == _NO_MEMORY:
-        raise MemoryError(f"no memory to sort {num_tokens} rows by expert")
-    return sums
+        raise MemoryError(f"no memory to arrange {num_tokens} rows of the input")
+    return out
 
 
 def _look_up(
@@ -124,7 +137,7 @@ _multiply_op = torch.library.custom_op(
 )
 _look_up_op = torch.library.custom_op("cpu_plugin::look_up", _look_up, mutates_args=())
 _multiply_op.register_fake(
-    lambda x, *args: x.new_empty((x.shape[0], args[-1]), dtype=torch.float32)
+    lambda x, *args: x.new_empty((x.shape[0], args[-2]), dtype=args[-1])
 )
 _look_up_op.register_fake(
     lambda ids, *args: ids.new_empty((*ids.shape, args[-1]), dtype=torch.float32)

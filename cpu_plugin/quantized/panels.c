@@ -1,30 +1,14 @@
-// Matmuls on weights in the layout of panels.py. Activations and sums are fp32.
+// Matmuls on weights in the layout of panels.py. Sums are fp32, and are narrowed once.
 //
 // A vector holds one column of a panel, with a row in each lane. Decoding is then the
-// same few shifts in every lane, and no sum crosses lanes. The vector types are GCC's
-// and Clang's own, so one source serves AVX-512, AVX2 and Arm.
+// same few shifts in every lane, and no sum crosses lanes.
 
-#include <stdint.h>
 #include <stdlib.h>
-#include <string.h>
-#if defined(__AVX2__)
-#include <immintrin.h>
-#endif
 
-// On x86, a tile's sums fill three quarters of the vector registers.
-#if defined(__AVX512F__)
-#define LANES 16
-#define TILE_PANELS 4
-#elif defined(__AVX2__)
-#define LANES 8
-#define TILE_PANELS 2
-#else
-#define LANES 4
-#define TILE_PANELS 2
-#endif
+#include "vectors.h"
 
 enum {
-  TILE_ROWS = TILE_PANELS * LANES,
+  TILE_PANELS = TILE_VECTORS,
   TILE_TOKENS = 6,
   CHUNK = 32,         // columns whose codes fill whole words
   SLAB = 128,         // columns decoded at a time, so that they stay in the L1 cache
@@ -39,14 +23,6 @@ enum {
   BOOK = -2,    // the same, but picked from Layout.book: only their top bits are stored
 };
 
-#define INLINE static inline __attribute__((always_inline))
-#define UNROLL _Pragma("GCC unroll 32")
-#define MIN(a, b) ((a) < (b) ? (a) : (b))
-
-typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4)));
-typedef uint32_t Words __attribute__((vector_size(4 * LANES), aligned(4)));
-typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
-
 // An array in each row's header. With no bits it is absent.
 typedef struct { int32_t first_word, bits; } Field;
 
@@ -60,12 +36,27 @@ typedef struct {
 } Layout;
 
 typedef struct { const Layout *layout; const Words *codes, *header; } Panel;
-typedef struct { Floats scale, zero, offset; } Group;
+
+// A scale or an offset: first + stride * step, where only the step changes in a block.
+typedef struct { Floats first, stride; } Line;
+
+// The current group of a panel's rows, and what makes the next one quick to read.
+typedef struct {
+  Floats scale, offset, zero;
+  Line scales, offsets;
+  Words step_mask;
+  int index, block;
+} Group;
 
 // Up to BATCH rows of the input that use one expert.
 typedef struct { int64_t expert, num_tokens; const int64_t *tokens; } Batch;
 
-const int32_t lanes = LANES;
+// The panels that give up to TILE_ROWS outputs, and a batch's rows of the input.
+typedef struct {
+  int num_panels, num_tokens;
+  Panel panels[TILE_PANELS];
+  const float *inputs[BATCH];
+} Tile;
 
 INLINE int64_t count_panels(const Layout *layout) {
   return (layout->out_features + LANES - 1) / LANES;
@@ -79,53 +70,53 @@ INLINE Panel panel_at(Panel first, int64_t expert, int64_t row) {
   return first;
 }
 
-INLINE Floats to_floats(Words words) {
-  return __builtin_convertvector((Ints)words, Floats);
-}
-
-INLINE Floats widen_half(Words half) {
-#if defined(__AVX512F__)
-  return _mm512_cvtph_ps(_mm512_cvtepi32_epi16((__m512i)half));
-#elif defined(__AVX2__)
-  __m128i top = _mm256_extracti128_si256((__m256i)half, 1);
-  return _mm256_cvtph_ps(_mm_packus_epi32(_mm256_castsi256_si128((__m256i)half), top));
-#else
-  Words magnitude = half & 0x7fff;
-  Words tiny = (Words)((Ints)magnitude < 0x400);
-  Words special = (Words)((Ints)magnitude > 0x7bff);
-  Words normal = ((magnitude << 13) + (112 << 23)) | (special & 0x7f800000);
-  // Through an integer, because arithmetic on subnormals is slow or flushed to zero.
-  Words subnormal = (Words)(to_floats(magnitude) * 0x1p-24f);
-  return (Floats)((tiny & subnormal) | (~tiny & normal) | (half & 0x8000) << 16);
-#endif
-}
-
 INLINE Words read_field(Panel panel, Field field, uint32_t index) {
   uint32_t bit = index * field.bits;
   Words word = panel.header[field.first_word + bit / 32];
   return (word >> bit % 32) & (~0u >> (32 - field.bits));
 }
 
-INLINE Floats read_scale(Panel panel, Field bases, Field steps, int group) {
+INLINE Line read_line(Panel panel, Field bases, Field steps, int block) {
   const Layout *layout = panel.layout;
-  Words raw = read_field(panel, bases, group >> layout->log2_block_groups);
+  const Words raw = read_field(panel, bases, block);
   // A bfloat16 is the top half of a float32.
-  Floats base = layout->scale_is_half ? widen_half(raw)
-                                      : (Floats)(raw << (32 - bases.bits));
-  if (!steps.bits) return base;
-  Floats step = to_floats(read_field(panel, steps, group));
-  return base * (step * (float)layout->step_stride + (float)layout->first_step);
+  const Floats base = layout->scale_is_half
+                          ? widen_half(__builtin_convertvector(raw, Halves))
+                          : (Floats)(raw << (32 - bases.bits));
+  if (!steps.bits) return (Line){base};
+  return (Line){base * (float)layout->first_step, base * (float)layout->step_stride};
 }
 
-INLINE Group read_group(Panel panel, int index) {
+INLINE Floats on_line(Panel panel, Line line, Field steps, const Group *group) {
+  const uint32_t bit = group->index * steps.bits;
+  const Words step = panel.header[steps.first_word + bit / 32] >> bit % 32;
+  return line.first + line.stride * to_floats(step & group->step_mask);
+}
+
+// Before the group that holds this column.
+INLINE Group before_group(const Layout *layout, int column) {
+  return (Group){.zero = (Floats){0} + (0x1p23f + layout->zero),
+                 .step_mask = (Words){0} + ((1 << layout->steps.bits) - 1),
+                 .index = column / layout->group_size - 1, .block = -1};
+}
+
+INLINE void next_group(Panel panel, Group *group) {
   const Layout *layout = panel.layout;
-  Group group = {.scale = read_scale(panel, layout->scales, layout->steps, index)};
-  group.zero += 0x1p23f + layout->zero;
+  const int block = ++group->index >> layout->log2_block_groups;
+  if (block != group->block) {
+    group->block = block;
+    group->scales = read_line(panel, layout->scales, layout->steps, block);
+    group->scale = group->scales.first;
+    if (layout->offsets.bits) {
+      group->offsets = read_line(panel, layout->offsets, layout->offset_steps, block);
+      group->offset = group->offsets.first;
+    }
+  }
+  if (layout->steps.bits) group->scale = on_line(panel, group->scales, layout->steps, group);
+  if (layout->offset_steps.bits)
+    group->offset = on_line(panel, group->offsets, layout->offset_steps, group);
   if (layout->zeros.bits)
-    group.zero += to_floats(read_field(panel, layout->zeros, index));
-  if (layout->offsets.bits)
-    group.offset = read_scale(panel, layout->offsets, layout->offset_steps, index);
-  return group;
+    group->zero = to_floats(read_field(panel, layout->zeros, group->index)) + 0x1p23f;
 }
 
 INLINE Floats look_up_levels(const float *levels, Words codes) {
@@ -159,6 +150,13 @@ static Words pick_codes(const Layout *layout, const Words *header, int column) {
   return codes;
 }
 
+// The code of a chunk's column, in the lowest bits. Those above it are not cleared.
+INLINE Words code_at(const Words *words, int bits, int column) {
+  const int word = column * bits / 32, shift = column * bits % 32;
+  const Words code = words[word] >> shift;
+  return shift + bits > 32 ? code | words[word + 1] << (32 - shift) : code;
+}
+
 // Decodes columns [start, stop). When `fused` it returns their product with x, and
 // otherwise it stores them. `kind` and `fused` are constants wherever it is inlined, and
 // so then are all the shifts.
@@ -173,9 +171,9 @@ INLINE Floats decode_as(int kind, int fused, Panel panel, int start, int stop,
   const int64_t ahead = fused ? AHEAD / (int)sizeof(Words)
                               : layout->in_features / CHUNK * stored * TILE_PANELS;
   const Words *later_header = panel.header + panels_ahead * layout->header_words;
-  int index = start / layout->group_size;
-  int left = (index + 1) * layout->group_size - start;
-  Group group = read_group(panel, index);
+  int left = layout->group_size - start % layout->group_size;
+  Group group = before_group(layout, start);
+  next_group(panel, &group);
   Floats sums[4] = {0};  // several, to hide the latency of each addition
   for (int k = start; k < stop; k += CHUNK, next += stored) {
     Words words[8];
@@ -191,13 +189,10 @@ INLINE Floats decode_as(int kind, int fused, Panel panel, int start, int stop,
     __builtin_prefetch(later_header + MIN(k / CHUNK, layout->header_words), 0, 2);
     UNROLL for (int i = 0; i < CHUNK; i++) {
       if (i % 16 == 0) {
-        if (left == 0) group = read_group(panel, ++index), left = layout->group_size;
+        if (left == 0) next_group(panel, &group), left = layout->group_size;
         left -= 16;
       }
-      int word = i * bits / 32, shift = i * bits % 32;
-      Words code = words[word] >> shift;
-      if (shift + bits > 32) code |= words[word + 1] << (32 - shift);
-      code &= (1 << bits) - 1;
+      const Words code = code_at(words, bits, i) & ((1 << bits) - 1);
       // Under this exponent the bits read as 2^23 + code. The zero has 2^23 added too.
       Floats value = kind < 0 ? look_up_levels(layout->levels, code)
                               : (Floats)(code | 0x4b000000) - group.zero;
@@ -231,7 +226,7 @@ static void decode(Panel panel, int start, int stop, Floats *columns) {
   decode_any(0, panel, start, stop, NULL, columns);
 }
 
-INLINE void add_products(int num_tokens, const float **x, int start, int width,
+INLINE void add_products(int num_tokens, const float *const *x, int start, int width,
                          Floats slab[][SLAB], Floats totals[][TILE_PANELS]) {
   Floats sums[TILE_TOKENS][TILE_PANELS] = {0};
   for (int k = 0; k < width; k++)
@@ -242,58 +237,123 @@ INLINE void add_products(int num_tokens, const float **x, int start, int width,
     UNROLL for (int p = 0; p < TILE_PANELS; p++) totals[t][p] += sums[t][p];
 }
 
-// Writes TILE_ROWS outputs, from `row` on, for each token of the batch.
-static void multiply_tile(Panel first, Batch batch, int row, const float *x, float *out) {
-  const int64_t in_features = first.layout->in_features;
-  const int64_t out_features = first.layout->out_features;
-  const int num_rows = MIN(TILE_ROWS, out_features - row);
-  _Alignas(64) Floats slab[TILE_PANELS][SLAB], totals[BATCH][TILE_PANELS];
-  const float *inputs[BATCH];
-  for (int t = 0; t < batch.num_tokens; t++)
-    inputs[t] = x + batch.tokens[t] * in_features;
-
-  if (batch.num_tokens == 1) {
-    for (int p = 0; p * LANES < num_rows; p++) {
-      Panel panel = panel_at(first, batch.expert, row + p * LANES);
-      totals[0][p] = multiply_panel(panel, inputs[0]);
+// Calls add(count, ...) on the tokens from each `t` on, with a constant for the count.
+#define FOR_TOKEN_STRIPS(tile, add, ...)                      \
+  for (int t = 0; t < (tile)->num_tokens; t += TILE_TOKENS)   \
+    switch ((tile)->num_tokens - t) {                         \
+      case 1: add(1, __VA_ARGS__); break;                     \
+      case 2: add(2, __VA_ARGS__); break;                     \
+      case 3: add(3, __VA_ARGS__); break;                     \
+      case 4: add(4, __VA_ARGS__); break;                     \
+      case 5: add(5, __VA_ARGS__); break;                     \
+      default: add(TILE_TOKENS, __VA_ARGS__);                 \
     }
-  } else {
-    memset(totals, 0, batch.num_tokens * sizeof totals[0]);
-    if (num_rows < TILE_ROWS) memset(slab, 0, sizeof slab);
-    for (int k = 0; k < in_features; k += SLAB) {
-      int width = MIN(SLAB, in_features - k);
-      for (int p = 0; p * LANES < num_rows; p++)
-        decode(panel_at(first, batch.expert, row + p * LANES), k, k + width, slab[p]);
-      for (int t = 0; t < batch.num_tokens; t += TILE_TOKENS) {
-        switch (batch.num_tokens - t) {
-          case 1: add_products(1, inputs + t, k, width, slab, totals + t); break;
-          case 2: add_products(2, inputs + t, k, width, slab, totals + t); break;
-          case 3: add_products(3, inputs + t, k, width, slab, totals + t); break;
-          case 4: add_products(4, inputs + t, k, width, slab, totals + t); break;
-          case 5: add_products(5, inputs + t, k, width, slab, totals + t); break;
-          default: add_products(TILE_TOKENS, inputs + t, k, width, slab, totals + t);
-        }
-      }
+
+static void sum_tile(const Tile *tile, Floats totals[][TILE_PANELS]) {
+  if (tile->num_tokens == 1) {
+    for (int p = 0; p < tile->num_panels; p++)
+      totals[0][p] = multiply_panel(tile->panels[p], tile->inputs[0]);
+    return;
+  }
+  const int in_features = tile->panels[0].layout->in_features;
+  _Alignas(64) Floats slab[TILE_PANELS][SLAB];
+  memset(totals, 0, tile->num_tokens * sizeof totals[0]);
+  if (tile->num_panels < TILE_PANELS) memset(slab, 0, sizeof slab);
+  for (int k = 0; k < in_features; k += SLAB) {
+    const int width = MIN(SLAB, in_features - k);
+    for (int p = 0; p < tile->num_panels; p++)
+      decode(tile->panels[p], k, k + width, slab[p]);
+    FOR_TOKEN_STRIPS(tile, add_products, tile->inputs + t, k, width, slab, totals + t);
+  }
+}
+
+#if LANES == 16 && !defined(__clang__) && __GNUC__ >= 10
+#define HAS_PAIRS
+#include "pairs.h"
+#endif
+
+// One call's arguments, with its input as the tiles read it.
+typedef struct {
+  Panel first;
+  float *inputs;
+  const void *bias;
+  void *out;
+  Type bias_type, out_type;
+  int parts;  // bfloat16 values for each input, or 0 for a float32
+  uint16_t table[64];
+} Product;
+
+// The spare floats hold the sums of pairs.h, and spread the rows over the cache's sets.
+INLINE int64_t input_stride(const Layout *layout) {
+  return layout->in_features + (layout->in_features / 256 + 1) * 16;
+}
+
+static void choose_path(Product *product, Type x_type, int64_t num_tokens) {
+#ifdef HAS_PAIRS
+  const Layout *layout = product->first.layout;
+  // Only AMD's instruction has been measured to beat two fp32 multiplications.
+  if (layout->kind == BOOK || !__builtin_cpu_is("amd") ||
+      !__builtin_cpu_supports("avx512bf16")) return;
+  // Twice the products pay only where decoding is most of the work.
+  if (x_type == FLOAT16 && num_tokens == 1 && layout->code_bits == 4) product->parts = 2;
+  if (x_type == BFLOAT16) product->parts = 1;
+  if (product->parts) fill_table(layout, product->table);
+#endif
+}
+
+static void prepare_input(const Product *product, const void *x, Type type, int64_t token) {
+  const Layout *layout = product->first.layout;
+  const void *source = at(x, token * layout->in_features, type);
+  float *row = product->inputs + token * input_stride(layout);
+#ifdef HAS_PAIRS
+  if (product->parts) return arrange_pairs(layout, source, type, row);
+#endif
+  for (int k = 0; k < layout->in_features; k += LANES)
+    *(Floats *)(row + k) = load(source, k, k + LANES, type);
+}
+
+// Writes TILE_ROWS outputs, from `row` on, for each token of the batch.
+static void multiply_tile(const Product *product, Batch batch, int row) {
+  const Layout *layout = product->first.layout;
+  const int64_t width = layout->out_features;
+  Tile tile;
+  tile.num_panels = MIN(TILE_PANELS, count_panels(layout) - row / LANES);
+  tile.num_tokens = batch.num_tokens;
+  for (int p = 0; p < tile.num_panels; p++)
+    tile.panels[p] = panel_at(product->first, batch.expert, row + p * LANES);
+  for (int t = 0; t < tile.num_tokens; t++)
+    tile.inputs[t] = product->inputs + batch.tokens[t] * input_stride(layout);
+
+  _Alignas(64) Floats totals[BATCH][TILE_PANELS];
+#ifdef HAS_PAIRS
+  if (product->parts) sum_tile_in_pairs(&tile, product->parts, product->table, totals);
+#endif
+  if (!product->parts) sum_tile(&tile, totals);
+  for (int t = 0; t < tile.num_tokens; t++) {
+    void *out = at(product->out, batch.tokens[t] * width, product->out_type);
+    for (int p = 0, i = row; p < tile.num_panels; p++, i += LANES) {
+      if (product->bias) totals[t][p] += load(product->bias, i, width, product->bias_type);
+      store(out, i, width, product->out_type, totals[t][p]);
     }
   }
-  for (int t = 0; t < batch.num_tokens; t++)
-    memcpy(out + batch.tokens[t] * out_features + row, totals[t],
-           num_rows * sizeof(float));
 }
 
 enum { OK, BAD_INDEX, NO_MEMORY };
 
-// out[t] = weight[expert_ids[t]] @ x[t], where no ids means expert 0 and -1 gives zeros.
+// out[t] = weight[expert_ids[t]] @ x[t] + bias. No ids means expert 0; -1 gives zeros.
 int multiply(const Layout *layout, const Words *codes, const Words *headers,
-             const float *x, float *out, int64_t num_tokens, const int64_t *expert_ids,
-             int64_t num_experts, int num_threads) {
+             const void *x, const void *bias, void *out, const int64_t *expert_ids,
+             int64_t num_tokens, int64_t num_experts, Type x_type, Type bias_type,
+             Type out_type, int num_threads) {
   for (int64_t t = 0; expert_ids && t < num_tokens; t++) {
     if (expert_ids[t] < -1 || expert_ids[t] >= num_experts) return BAD_INDEX;
     if (expert_ids[t] == -1)
-      memset(out + t * layout->out_features, 0, layout->out_features * sizeof(float));
+      memset(at(out, t * layout->out_features, out_type), 0,
+             layout->out_features * size_of(out_type));
   }
-  // Room for a batch for each token, and then for the tokens sorted by expert.
-  Batch *batches = malloc((num_tokens + 1) * (sizeof(Batch) + sizeof(int64_t)));
+  // Room for a batch for each token, the tokens sorted by expert, and their inputs.
+  const int64_t input_bytes = input_stride(layout) * sizeof(float);
+  Batch *batches = malloc((num_tokens + 1) * (sizeof(Batch) + sizeof(int64_t) + input_bytes));
   if (!batches) return NO_MEMORY;
   int64_t *next = (int64_t *)(batches + num_tokens), num_batches = 0;
   for (int64_t expert = 0; expert < num_experts; expert++) {
@@ -305,11 +365,16 @@ int multiply(const Layout *layout, const Words *codes, const Words *headers,
     }
   }
 
-  const Panel first = {layout, codes, headers};
+  Product product = {{layout, codes, headers}, (float *)next, bias, out, bias_type, out_type};
+  choose_path(&product, x_type, num_tokens);
+#pragma omp parallel for num_threads(num_threads) \
+    if (num_tokens * layout->in_features > WORTH_THREADS)
+  for (int64_t t = 0; t < num_tokens; t++) prepare_input(&product, x, x_type, t);
+
   const int64_t num_tiles = (layout->out_features + TILE_ROWS - 1) / TILE_ROWS;
 #pragma omp parallel for schedule(guided) num_threads(num_threads)
   for (int64_t job = 0; job < num_batches * num_tiles; job++)
-    multiply_tile(first, batches[job / num_tiles], job % num_tiles * TILE_ROWS, x, out);
+    multiply_tile(&product, batches[job / num_tiles], job % num_tiles * TILE_ROWS);
   free(batches);
   return OK;
 }

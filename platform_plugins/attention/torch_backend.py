@@ -80,10 +80,22 @@ class TorchAttentionImpl(AttentionImpl):
                 self.alibi_slopes,
                 self.acc_dtype,
             )
-            return output
-        plan = plan_step(attn_metadata, kv_cache, self.num_heads, self.sliding_window)
+        else:
+            self.attend_paged(query, key, value, kv_cache, attn_metadata, output)
+        return output
+
+    def attend_paged(
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        kv_cache: torch.Tensor,
+        step: AttentionStep,
+        output: torch.Tensor,
+    ) -> None:
+        plan = plan_step(step, kv_cache, self.num_heads, self.sliding_window)
         if self.kv_sharing_target_layer_name is None:
-            num_tokens = attn_metadata.num_actual_tokens
+            num_tokens = step.num_actual_tokens
             write_cache(key[:num_tokens], value[:num_tokens], kv_cache, plan)
         paged_attention(
             query,
@@ -96,7 +108,6 @@ class TorchAttentionImpl(AttentionImpl):
             self.sinks,
             self.acc_dtype,
         )
-        return output
 
 
 class TorchAttentionBackend(AttentionBackend):

@@ -52,7 +52,9 @@ def _vendor_checks() -> Any:
     """The module that checks this machine's accelerator, if its package has one."""
     requested = envs.requested_hardware()
     for hardware in discover().values():
-        if hardware.selftest is None or requested not in (None, hardware.name):
+        if hardware.selftest is None or hardware.last_resort:
+            continue
+        if requested not in (None, hardware.name):
             continue
         detection = hardware.detect()
         if requested or detection.presence is Presence.USABLE:
@@ -114,6 +116,9 @@ def _collect(device: "torch.device", notes: list[str]) -> list["Check"]:
 
     checks = [check for operation in OPERATIONS for check in operation.checks(device)]
     if device.type != "cuda":
+        for hardware in discover().values():
+            if hardware.last_resort and hardware.selftest:
+                checks += import_module(hardware.selftest).checks(device)
         notes.append("Not checked: the GPU kernels, since torch sees no GPU.")
     elif util.find_spec("vllm") is None:
         notes.append("Not checked: vLLM's own kernels, since it is not installed.")

@@ -20,6 +20,8 @@ from platform_plugins.reductions import Reductions, resolve_reductions
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
+    from platform_plugins.kernels.row_scan import RowScan
+
 logger = get_logger(__name__)
 
 
@@ -107,6 +109,13 @@ class PluginPlatform(Platform):
         if not cls.has_stock_gemms:
             quantization.register_float_experts()
             quantization.require_every_tensor(vllm_config)
+
+    @classmethod
+    def row_scan(cls) -> "RowScan":
+        """The sentinel's kernel, which runs at every step."""
+        from platform_plugins.kernels.row_scan import scan_rows
+
+        return scan_rows
 
     @classmethod
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:

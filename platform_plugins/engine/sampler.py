@@ -7,6 +7,7 @@ copied to the host along with the sampled tokens, before the same single wait.
 from typing import Any
 
 import torch
+from vllm.platforms import current_platform
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
@@ -14,12 +15,19 @@ from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
 from vllm.v1.worker.gpu.structured_outputs import StructuredOutputsWorker
 
-from platform_plugins.kernels.row_scan import first_emitted_flag, pack_flags, scan_rows
+from platform_plugins.kernels.row_scan import (
+    RowScan,
+    first_emitted_flag,
+    pack_flags,
+    scan_rows,
+)
 from platform_plugins.mixing import mix_into
 
 
 def watch_samplers(runner: GPUModelRunner, blank: bool) -> None:
-    watch = RowWatch(blank, sharded=runner.batch_sharder is not None)
+    watch = RowWatch(
+        blank, runner.batch_sharder is not None, current_platform.row_scan()
+    )
     mix_into(runner.sampler, WatchedSampler).watch = watch
     mix_into(runner.structured_outputs_worker, WatchedGrammar).watch = watch
     if runner.rejection_sampler is not None:
@@ -31,7 +39,8 @@ def watch_samplers(runner: GPUModelRunner, blank: bool) -> None:
 class RowWatch:
     """Follows one step's logits through the grammar and the sampling parameters."""
 
-    def __init__(self, blank: bool, sharded: bool) -> None:
+    def __init__(self, blank: bool, sharded: bool, scan: RowScan = scan_rows) -> None:
+        self._scan = scan
         self.blank = blank
         self.sharded = sharded
         self._before_grammar: torch.Tensor | None = None
@@ -39,13 +48,13 @@ class RowWatch:
         self._flags: list[torch.Tensor] = []
 
     def see_unmasked(self, logits: torch.Tensor) -> None:
-        self._before_grammar = scan_rows(logits, blank=False)
+        self._before_grammar = self._scan(logits, False)
 
     def see_processed(self, raw: torch.Tensor, processed: torch.Tensor) -> None:
-        flags = scan_rows(processed, self.blank)
+        flags = self._scan(processed, self.blank)
         # With no grammar and no parameters, that one scan saw the model's own logits.
         if self._before_grammar is None and processed is not raw:
-            flags = pack_flags(scan_rows(raw, blank=False), flags)
+            flags = pack_flags(self._scan(raw, False), flags)
         self._flags.append(flags)
 
     def attach_flags(self, output: SamplerOutput, batch: InputBatch) -> SamplerOutput:

@@ -1,8 +1,11 @@
 """Finds rows of logits that no token can be drawn from, without reading the device."""
 
+from collections.abc import Callable
 from enum import IntEnum
 
 import torch
+
+RowScan = Callable[[torch.Tensor, bool], torch.Tensor]
 
 
 class RowState(IntEnum):

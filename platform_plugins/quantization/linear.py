@@ -108,4 +108,4 @@ class PackedLinearMethod(LinearMethodBase):
         if self._input_is_split and layer.packed.reorders_input:
             # Act-order draws each group's columns from the inputs of every rank.
             x = tensor_model_parallel_all_gather(x, dim=-1)
-        return layer.packed(x, bias)
+        return layer.packed.forward(x, bias)

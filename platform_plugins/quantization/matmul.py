@@ -23,7 +23,10 @@ class Part(torch.nn.Module):
 
     def __init__(self, weight: PackedWeight, dtype: torch.dtype) -> None:
         super().__init__()
-        self.register_buffer("input_order", weight.input_order, persistent=False)
+        if weight.input_order is None:
+            self.input_order = None  # a buffer is slower to look up
+        else:
+            self.register_buffer("input_order", weight.input_order, persistent=False)
         weight = replace(weight, input_order=None)
         self.num_experts, self.device = weight.num_experts, weight.data.device
         self.gemm = _choose(weight, dtype)(weight, dtype)
@@ -33,7 +36,7 @@ class Part(torch.nn.Module):
     ) -> torch.Tensor:
         if self.input_order is not None:
             x = x.index_select(1, self.input_order)
-        return self.gemm(x, bias, out_dtype)
+        return self.gemm.forward(x, bias, out_dtype)
 
     def forward_experts(
         self, x: torch.Tensor, expert_ids: torch.Tensor
@@ -60,12 +63,18 @@ class PackedMatmul(torch.nn.Module):
         bias: torch.Tensor | None = None,
         out_dtype: torch.dtype | None = None,
     ) -> torch.Tensor:
-        rows = x.reshape(-1, x.shape[-1])
-        biases = [None] * len(self.sizes) if bias is None else bias.split(self.sizes)
-        outputs = [
-            p(rows, b, out_dtype) for p, b in zip(self.parts, biases, strict=True)
-        ]
-        return _side_by_side(outputs).view(*x.shape[:-1], sum(self.sizes))
+        # Uncompiled, each view and `Module.__call__` shows in a small model's rate.
+        is_flat = x.ndim == 2
+        rows = x if is_flat else x.reshape(-1, x.shape[-1])
+        if len(self.parts) == 1:
+            out = self.parts[0].forward(rows, bias, out_dtype)
+        else:
+            biases = (
+                [None] * len(self.sizes) if bias is None else bias.split(self.sizes)
+            )
+            pairs = zip(self.parts, biases, strict=True)
+            out = _side_by_side([part.forward(rows, b, out_dtype) for part, b in pairs])
+        return out if is_flat else out.view(*x.shape[:-1], out.shape[1])
 
     def forward_experts(
         self, x: torch.Tensor, expert_ids: torch.Tensor

@@ -49,7 +49,7 @@ def test_a_separate_package_adds_hardware_and_a_kernel(acme, checkpoints):
     assert report["selected"] == "acme"
     assert report["hardware"]["cpu"]["attention_backends"][:2] == [
         "ACME_ATTN",
-        "TORCH_PAGED",
+        "NATIVE_PAGED",
     ]
     with Server(
         checkpoints.trapped(),

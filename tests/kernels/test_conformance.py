@@ -67,7 +67,7 @@ def test_selftest_fails_when_a_kernel_raises(monkeypatch, tmp_path, capsys):
     monkeypatch.setattr(torch_attention, "paged_attention", lambda *_: 1 / 0)
     path = tmp_path / "report.json"
     assert main(["selftest", "--only", "one token", "--json", str(path)]) == 1
-    assert "0 passed, 2 failed" in capsys.readouterr().out
+    assert "TORCH_PAGED: 0 passed, 2 failed" in capsys.readouterr().out
     result = json.loads(path.read_text())["results"][0]
     assert "ZeroDivisionError" in result["traceback"]
 

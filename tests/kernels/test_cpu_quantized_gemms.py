@@ -60,9 +60,10 @@ def check_against_float64(gemm, weight, dtype, token_counts=(0, 1, 7)):
 
 @each_gemm
 @pytest.mark.parametrize("name", ENCODINGS)
-def test_every_encoding(gemm, name):
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_every_encoding(gemm, name, dtype):
     weight = random_weight(name, 83, 768, seed=0, group_size=64)
-    check_against_float64(gemm, weight, torch.float32)
+    check_against_float64(gemm, weight, dtype)
 
 
 @each_gemm

@@ -8,6 +8,7 @@ from platform_plugins.kernels.runner.noise import gumbel_noise
 
 # Finding this many takes a tenth of the time of sorting a 49k vocabulary on a CPU.
 _NUM_TOP_P_CANDIDATES = 512
+_RUN = 256
 
 
 def get_num_nans(logits: Tensor) -> Tensor:
@@ -80,7 +81,7 @@ def gumbel_sample(
     temperature = temperature[expanded_idx_mapping]
     is_greedy = (temperature == 0) | (expanded_idx_mapping < 0)
     if known_all(is_greedy):
-        return logits.argmax(1)
+        return argmax(logits)
 
     rows = covering(~is_greedy)
     scores = logits[rows]
@@ -91,12 +92,28 @@ def gumbel_sample(
         scores = scores / temperature.masked_fill_(is_greedy, 1)[rows].unsqueeze(1)
     seed = seed[expanded_idx_mapping[rows]]
     noise = gumbel_noise(seed, pos[rows], logits.shape[1], use_fp64, token_ids)
-    sampled = noise.mul_(~is_greedy[rows].unsqueeze(1)).add_(scores).argmax(1)
+    sampled = argmax(noise.mul_(~is_greedy[rows].unsqueeze(1)).add_(scores))
     if isinstance(token_ids, Tensor):
         sampled = token_ids[sampled]
     if isinstance(rows, Tensor):
-        sampled = logits.argmax(1).index_copy_(0, rows, sampled)
+        sampled = argmax(logits).index_copy_(0, rows, sampled)
     return sampled
+
+
+def argmax(logits: Tensor) -> Tensor:
+    """`logits.argmax(1)`. On a CPU that is not vectorised, and `amax` is."""
+    num_runs = logits.shape[1] // _RUN
+    if not on_host(logits) or num_runs < 2:
+        return logits.argmax(1)
+    whole = num_runs * _RUN
+    peaks = logits[:, :whole].unflatten(1, (num_runs, _RUN)).amax(2)
+    # The best run, and then the columns that no run covers.
+    columns = peaks.argmax(1, keepdim=True) * _RUN + torch.arange(_RUN)
+    if whole < logits.shape[1]:
+        rest = torch.arange(whole, logits.shape[1]).expand(len(logits), -1)
+        columns = torch.cat((columns, rest), dim=1)
+    best = logits.gather(1, columns).argmax(1, keepdim=True)
+    return columns.gather(1, best).squeeze(1)
 
 
 def _tokens_in_play(logits: Tensor) -> Tensor | slice:

@@ -24,6 +24,10 @@ from platform_plugins.quantization.gguf.generation_config import (
 from platform_plugins.quantization.gguf.model_config import model_config
 from platform_plugins.quantization.gguf.weights import plan_weights
 
+# vLLM looks for a model beside a tokenizer. Finding none, it logs errors, waits and
+# tries again. This type leaves the tokenizer's class to tokenizer_config.json.
+_ANY_MODEL = {"config.json": {"model_type": "llama"}}
+
 
 def config_folder(file: GgufFile, cache: Path) -> Path:
     """Also refuses a file whose tensors disagree with its own metadata."""
@@ -50,9 +54,9 @@ def tokenizer_folder(file: GgufFile, cache: Path) -> Path:
         from platform_plugins.quantization.gguf.tokenizer import tokenizer_files
 
         with naming(file.path):
-            return tokenizer_files(file.metadata)
+            return tokenizer_files(file.metadata) | _ANY_MODEL
 
-    key = [file.digest, __version__, version("transformers")]
+    key = [file.digest, __version__, version("transformers"), _ANY_MODEL]
     return _cached(cache, "tokenizer", key, convert)
 
 

@@ -1,0 +1,110 @@
+"""The CPU platform beside its peers. Each function yields `Comparison`s."""
+
+from functools import partial
+
+from benchmarks import load, models
+from benchmarks.cpu_serving import resident_gib
+from benchmarks.peers import BatchedTransformers, llama_server
+from benchmarks.report import Comparison, take_turns
+from tests.support.models import SMOLLM2
+from tests.support.server import Server
+
+STARTUP_GOAL_SECONDS = 30
+serve = partial(Server, fresh=True, show_log=False)
+
+
+def small_gguf(args):
+    model = models.smollm2_q4_0(args.folder)
+    with serve(model) as server, llama_server(args.llama_server, model, 16) as peer:
+        beside = partial(_beside, server.url, peer, args.rounds)
+        for clients, goal in ((16, 1.0), (1, 0.4)):
+            rates = beside(load.output_rate, clients)
+            name = f"135M Q4_0 / llama-server, {clients} at once"
+            yield Comparison(name, "tokens/s", *rates, goal)
+        times = beside(load.time_to_first_token, 2000)
+        name = "135M Q4_0 / llama-server, first token of 2,000"
+        yield Comparison(name, "s", *times, 1.0, less_is_better=True)
+
+
+def large(args):
+    gguf = models.large_q4_k_m(args.folder)
+    for name, model in (("Q4_K_M", gguf), ("AWQ", models.large_awq(args.folder))):
+        with serve(model) as server, llama_server(args.llama_server, gguf, 1) as peer:
+            rates = _beside(server.url, peer, args.rounds, load.output_rate, 1, 64)
+        name = f"1B {name} / llama-server Q4_K_M, 1 at once"
+        yield Comparison(name, "tokens/s", *rates, 0.8)
+
+
+def unquantized(args):
+    peers = [BatchedTransformers(SMOLLM2, dtype) for dtype in ("float32", "bfloat16")]
+    faster = max(peers, key=lambda peer: peer.output_rate(16, 16))
+    with serve(SMOLLM2) as server:
+        ours = partial(load.output_rate, server.url, 16)
+        ours(4)
+        rates = take_turns(ours, partial(faster.output_rate, 16), args.rounds)
+    yield Comparison("135M / batched Transformers, 16 at once", "tokens/s", *rates, 2.0)
+
+
+def four_bits(args):
+    """One vLLM at a time, so these take turns a server at a time."""
+
+    def rates_of(model):
+        with serve(model) as server:
+            load.output_rate(server.url, 16, 4)
+            return {
+                n: max(load.output_rate(server.url, n) for _ in "ab") for n in (1, 16)
+            }
+
+    quantized = partial(rates_of, models.smollm2_q4_0(args.folder))
+    runs = take_turns(quantized, partial(rates_of, SMOLLM2), -(-args.rounds // 2))
+    for clients in (1, 16):
+        rates = ([run[clients] for run in side] for side in runs)
+        name = f"135M Q4_0 / unquantized, {clients} at once"
+        yield Comparison(name, "tokens/s", *rates, 1.0)
+
+
+def scaling(args):
+    """Each is beside the usual size's figure, times the growth of the work."""
+    from transformers import AutoConfig
+
+    config = AutoConfig.from_pretrained(SMOLLM2)
+    with serve(SMOLLM2, "--max-num-seqs", 160) as server:
+        first = server.startup_seconds + load.time_to_first_token(server.url, 16)
+        name, goal = "Start-up to first answer / 30 s", [STARTUP_GOAL_SECONDS]
+        yield Comparison(name, "s", [first], goal, 1.0, less_is_better=True)
+
+        growth = _prefill_work(config, 4000) / _prefill_work(config, 400)
+        sizes = {
+            "context": ((1, 400, 1), (1, 4000, 1), growth),
+            "clients": ((16, 16, 32), (160, 16, 32), 10),
+        }
+        load.seconds(server.url, 16, 400, 4)
+        usual_memory = resident_gib(server)
+        for name, (usual, tenfold, growth) in sizes.items():
+            large, small = take_turns(
+                partial(load.seconds, server.url, *tenfold),
+                partial(load.seconds, server.url, *usual),
+                -(-args.rounds // 2),
+            )
+            allowed = [growth * seconds for seconds in small]
+            name = f"Ten times the {name} / {growth:.0f} times as long"
+            yield Comparison(name, "s", large, allowed, 1.0, less_is_better=True)
+        print(
+            f"Resident: {usual_memory:.2f} GiB before, {resident_gib(server):.2f} after."
+        )
+
+
+def _prefill_work(config, num_tokens):
+    """A layer's multiplications."""
+    heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
+    widths = 2 * (heads + kv_heads) * config.head_dim + 3 * config.intermediate_size
+    return num_tokens * (
+        config.hidden_size * widths + heads * config.head_dim * num_tokens
+    )
+
+
+def _beside(url, peer_url, rounds, measure, *arguments):
+    for each in (url, peer_url):
+        load.output_rate(each, 1, 4)
+    ours, peer = (partial(measure, each, *arguments) for each in (url, peer_url))
+    return take_turns(ours, peer, rounds)

@@ -1,0 +1,1 @@
+"""Attention and the small layers in C, and what builds all of the CPU's C."""

@@ -1,0 +1,83 @@
+"""attention.c as a vLLM attention backend: one call for a layer's whole batch."""
+
+from typing import Any
+
+import torch
+from vllm.v1.attention.backend import AttentionType
+
+from cpu_plugin.native import attention, library
+from cpu_plugin.native.conformance import NATIVE_PAGED
+from platform_plugins.attention.check import check_on_device
+from platform_plugins.attention.torch_backend import (
+    TorchAttentionBackend,
+    TorchAttentionImpl,
+)
+from platform_plugins.kernel_choice import log_choice
+from platform_plugins.kernels.attention_step import AttentionStep
+
+
+class NativeAttentionImpl(TorchAttentionImpl):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        # vLLM does not say these when it asks for a backend.
+        features = {
+            "soft cap": self.logits_soft_cap,
+            "ALiBi": self.alibi_slopes is not None,
+            "16-bit sums": self.acc_dtype != torch.float32,
+        }
+        self._lacks = " and no ".join(name for name, used in features.items() if used)
+        if self._lacks:
+            log_choice("attention", "TORCH_PAGED", f"NATIVE_PAGED has no {self._lacks}")
+        else:
+            check_on_device(
+                NATIVE_PAGED, self.head_size, self.num_heads, self.num_kv_heads
+            )
+
+    def attend_paged(
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        kv_cache: torch.Tensor,
+        step: AttentionStep,
+        output: torch.Tensor,
+    ) -> None:
+        if self._lacks:
+            super().attend_paged(query, key, value, kv_cache, step, output)
+            return
+        layer = (self.num_heads, self.sliding_window)
+        plan = step.planned(
+            (attention.Plan, kv_cache.shape, kv_cache.stride(), kv_cache.dtype, layer),
+            lambda: attention.Plan(step, kv_cache, *layer),
+        )
+        if self.kv_sharing_target_layer_name is None:
+            plan.write_cache(key, value, kv_cache)
+        plan.attend(query, kv_cache, output, self.scale)
+
+
+class NativeAttentionBackend(TorchAttentionBackend):
+    @staticmethod
+    def get_name() -> str:
+        return "NATIVE_PAGED"
+
+    @staticmethod
+    def get_impl_cls() -> type[Any]:
+        return NativeAttentionImpl
+
+    @classmethod
+    def supports_head_size(cls, head_size: int) -> bool:
+        return attention.takes_head_size(head_size)
+
+    @classmethod
+    def supports_attn_type(cls, attn_type: str) -> bool:
+        return attn_type == AttentionType.DECODER
+
+    @classmethod
+    def supports_sink(cls) -> bool:
+        return False
+
+    @classmethod
+    def validate_configuration(cls, *args: Any, **kwargs: Any) -> list[str]:
+        if why := library.why_unavailable():
+            return [f"that it {why}"]
+        return list(super().validate_configuration(*args, **kwargs))

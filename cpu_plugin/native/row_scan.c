@@ -1,0 +1,42 @@
+// kernels/row_scan.py in one pass. Its several operators would be 1% of a small step.
+
+#include "vectors.h"
+
+// As RowState.
+enum { HEALTHY = 0, NOT_A_NUMBER = -1, INFINITE = -2, ALL_MASKED = -3 };
+
+INLINE int32_t scan_row(const void *row, int64_t width, Type type) {
+  const float infinity = __builtin_inff();
+  // Usually all are finite. Then each times zero is zero, and so is their sum.
+  Floats zeros[4] = {0};
+  int64_t done = 0;
+  for (; done + 4 * LANES <= width; done += 4 * LANES)
+    UNROLL for (int i = 0; i < 4; i++)
+      zeros[i] += load(at(row, done, type), i * LANES, 4 * LANES, type) * 0.f;
+  for (; done < width; done += LANES) zeros[0] += load(row, done, width, type) * 0.f;
+  if (sum_lanes((zeros[0] + zeros[1]) + (zeros[2] + zeros[3])) == 0) return HEALTHY;
+
+  Words nans = {0}, infinities = {0}, unmasked = {0};
+  for (int64_t i = 0; i < width; i += LANES) {
+    const Floats values = load(row, i, width, type);
+    const Ints real = lane_numbers() < (int32_t)MIN(LANES, width - i);
+    nans |= (Words)(values != values);
+    infinities |= (Words)(values == infinity);
+    unmasked |= (Words)((values > -infinity) & real);
+  }
+  if (sum_lanes(to_floats(nans))) return NOT_A_NUMBER;
+  if (sum_lanes(to_floats(infinities))) return INFINITE;
+  return sum_lanes(to_floats(unmasked)) ? HEALTHY : ALL_MASKED;
+}
+
+void scan_rows(void *logits, int32_t *states, int64_t num_rows, int64_t width,
+               int64_t stride, Type type, int blank, int num_threads) {
+#pragma omp parallel for num_threads(num_threads) if (num_rows > 2)
+  for (int64_t index = 0; index < num_rows; index++) {
+    void *row = at(logits, index * stride, type);
+    states[index] = type == FLOAT32   ? scan_row(row, width, FLOAT32)
+                    : type == FLOAT16 ? scan_row(row, width, FLOAT16)
+                                      : scan_row(row, width, BFLOAT16);
+    if (blank && states[index] != HEALTHY) memset(row, 0, width * size_of(type));
+  }
+}

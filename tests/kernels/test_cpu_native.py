@@ -1,0 +1,105 @@
+"""The CPU's attention, small layers and row scan in C, for each width of vector."""
+
+import pytest
+import torch
+
+from cpu_plugin.native import attention, conformance, fused, library, row_scan
+from platform_plugins.kernels import row_scan as plain
+from platform_plugins.kernels import torch_attention
+from platform_plugins.kernels.attention_step import AttentionStep
+from platform_plugins.kernels.conformance.runner import Status, run_check
+from platform_plugins.kernels.runner.sampling import argmax
+
+DTYPES = [torch.float16, torch.bfloat16, torch.float32]
+each_dtype = pytest.mark.parametrize("dtype", DTYPES)
+
+
+@pytest.fixture(autouse=True, params=[None, "AVX2", "DEFAULT"])
+def _capability(request, monkeypatch):
+    """DEFAULT has no intrinsics, so it is the source that Arm compiles."""
+    if request.param == "AVX2" and torch.backends.cpu.get_cpu_capability() != "AVX512":
+        pytest.skip("this CPU's widest vectors are covered")
+    built = library.Library(request.param)
+    monkeypatch.setattr(library, "load", lambda: built)
+
+
+def test_the_tables_pass():
+    results = [run_check(check) for check in conformance.checks(torch.device("cpu"))]
+    assert [r for r in results if r.status is Status.FAILED] == []
+    skipped = {r.case.split()[0] for r in results if r.status is Status.UNSUPPORTED}
+    assert skipped == {"window", "soft", "ALiBi", "float8"}
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:2])
+def test_narrowing_is_torchs_own(dtype):
+    """A norm of ones is its weight. These are every value, and each tie between two."""
+    every = torch.arange(1 << 16).to(torch.int16).view(dtype).float()
+    ties = every[:-1] / 2 + every[1:] / 2
+    beyond = torch.tensor([65519.9, 65520, 1e-8, 3e-8, 3.4e38])
+    weight = torch.cat((every, ties, ties.nextafter(every[1:]), beyond))
+    output = fused.rms_norm(torch.ones(len(weight), dtype=dtype), weight, 0.0)
+    torch.testing.assert_close(output, weight.to(dtype), rtol=0, atol=0, equal_nan=True)
+
+
+def test_swiglu_over_the_whole_range():
+    gate = torch.linspace(-60, 100, 10_001)
+    output = fused.swiglu(torch.cat((gate, torch.ones_like(gate))))
+    exact = torch.nn.functional.silu(gate.double())
+    torch.testing.assert_close(output.double(), exact, rtol=1e-6, atol=0)
+
+
+def step_of(blocks, slots, seq_len=5):
+    table = torch.tensor([blocks], dtype=torch.int32)
+    return AttentionStep(3, [0, 3], [seq_len], table, torch.tensor(slots), False)
+
+
+@each_dtype
+def test_only_tokens_with_a_slot_are_written(dtype):
+    key, value = torch.randn(4, 4, 32).to(dtype).chunk(2, dim=1)
+    cache = torch.zeros(3, 4, 2, 64, dtype=dtype).transpose(1, 2)
+    expected, step = cache.clone(), step_of([2, 1], [10, -1, 4])
+    attention.Plan(step, cache, 4, None).write_cache(key, value, cache)
+    plan = torch_attention.plan_step(step, expected, 4, None)
+    torch_attention.write_cache(key[:3], value[:3], expected, plan)
+    assert cache.any()
+    assert torch.equal(cache, expected)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        step_of([2, 3], [0, 1, 2]),
+        step_of([-1, 1], [0, 1, 2]),
+        step_of([2, 1], [0, 1, 12]),
+        step_of([2, 1], [0, 1, 2], seq_len=9),
+    ],
+)
+def test_a_step_that_leaves_the_cache_never_reaches_c(step):
+    with pytest.raises((IndexError, ValueError), match="block"):
+        attention.Plan(step, torch.zeros(3, 2, 4, 64), 4, None)
+
+
+@each_dtype
+@pytest.mark.parametrize("width", [5, 64, 1003])
+@pytest.mark.parametrize("blank", [False, True])
+def test_the_row_scan_is_the_plain_one(dtype, width, blank):
+    padded = torch.randn(8, width + 3).to(dtype)
+    padded[:, width:] = torch.nan
+    logits = padded[:, :width]
+    logits[1, -1], logits[2, 0], logits[3] = torch.nan, torch.inf, -torch.inf
+    logits[4, :-1], logits[5, 1], logits[5, 2] = -torch.inf, torch.inf, torch.nan
+    logits[6] = torch.finfo(dtype).max
+    expected = logits.clone()
+    states = row_scan.scan_rows(logits, blank)
+    assert states.tolist() == [0, -1, -2, -3, 0, -1, 0, 0]
+    assert torch.equal(states, plain.scan_rows(expected, blank))
+    torch.testing.assert_close(logits, expected, rtol=0, atol=0, equal_nan=True)
+    assert padded[:, width:].isnan().all()
+
+
+@pytest.mark.parametrize("width", [100, 1024, 50257])
+def test_argmax_takes_the_same_of_ties_and_nans(width):
+    logits = torch.randn(6, width).round().half()
+    logits[1], logits[2, -1] = -torch.inf, 99
+    logits[3, [width // 2, -1]] = logits[4, -1] = torch.nan
+    assert torch.equal(argmax(logits), logits.argmax(1))
