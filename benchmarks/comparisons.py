@@ -50,8 +50,9 @@ def four_bits(args):
 
     def rates_of(model):
         with serve(model) as server:
+            first = server.startup_seconds + load.time_to_first_token(server.url, 16)
             load.output_rate(server.url, 16, 4)
-            return {
+            return {"start": first} | {
                 n: max(load.output_rate(server.url, n) for _ in "ab") for n in (1, 16)
             }
 
@@ -61,6 +62,9 @@ def four_bits(args):
         rates = ([run[clients] for run in side] for side in runs)
         name = f"135M Q4_0 / unquantized, {clients} at once"
         yield Comparison(name, "tokens/s", *rates, 1.0)
+    starts = [run["start"] for side in runs for run in side]
+    name, goal = "Start-up to first answer / 30 s", [STARTUP_GOAL_SECONDS] * len(starts)
+    yield Comparison(name, "s", starts, goal, 1.0, less_is_better=True)
 
 
 def scaling(args):
@@ -69,10 +73,6 @@ def scaling(args):
 
     config = AutoConfig.from_pretrained(SMOLLM2)
     with serve(SMOLLM2, "--max-num-seqs", 160) as server:
-        first = server.startup_seconds + load.time_to_first_token(server.url, 16)
-        name, goal = "Start-up to first answer / 30 s", [STARTUP_GOAL_SECONDS]
-        yield Comparison(name, "s", [first], goal, 1.0, less_is_better=True)
-
         growth = _prefill_work(config, 4000) / _prefill_work(config, 400)
         sizes = {
             "context": ((1, 400, 1), (1, 4000, 1), growth),
@@ -89,9 +89,7 @@ def scaling(args):
             allowed = [growth * seconds for seconds in small]
             name = f"Ten times the {name} / {growth:.0f} times as long"
             yield Comparison(name, "s", large, allowed, 1.0, less_is_better=True)
-        print(
-            f"Resident: {usual_memory:.2f} GiB before, {resident_gib(server):.2f} after."
-        )
+        print(f"Resident: {usual_memory:.2f} GiB, then {resident_gib(server):.2f}.")
 
 
 def _prefill_work(config, num_tokens):

@@ -55,15 +55,18 @@ def dense_gemm(dtype: torch.dtype, shape: tuple[int, int]) -> tuple[str, Gemm]:
 
 
 def quantized_gemm(
-    encoding: str, requested: str | None, shape: tuple[int, int]
+    encoding: str,
+    requested: str | None,
+    shape: tuple[int, int],
+    dtype: torch.dtype = torch.float16,
 ) -> tuple[str, Gemm]:
     weight = random_weight(encoding, *shape, seed=0, group_size=64)
     kernel = next(
         k
         for k in HARDWARE.quantized_gemms
-        if requested in (None, k.name) and not k.load().objection(weight, torch.float16)
+        if requested in (None, k.name) and not k.load().objection(weight, dtype)
     )
-    return kernel.name, kernel.load()(weight, torch.float16)
+    return kernel.name, kernel.load()(weight, dtype)
 
 
 def milliseconds(
@@ -91,6 +94,9 @@ def main() -> None:
     parser.add_argument("--model", choices=MODELS, default="135m")
     parser.add_argument("--tokens", type=int, nargs="+", default=[1, 4, 16, 512])
     parser.add_argument("--kernel", choices=[k.name for k in HARDWARE.quantized_gemms])
+    parser.add_argument(
+        "--dtype", choices=DENSE, default="float16", help="beside packed weights"
+    )
     parser.add_argument("--seconds", type=float, default=0.5, help="for each figure")
     args = parser.parse_args()
     model = MODELS[args.model]
@@ -106,7 +112,8 @@ def main() -> None:
             print(f"{name:10}does not divide a width of {model.hidden}")
             continue
         else:
-            dtype, make = torch.float16, partial(quantized_gemm, name, args.kernel)
+            dtype = getattr(torch, args.dtype)
+            make = partial(quantized_gemm, name, args.kernel, dtype=dtype)
         kernels, gemms = zip(*map(make, model.shapes()), strict=True)
         times = (
             milliseconds(list(gemms), model, dtype, n, args.seconds)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from pathlib import Path
 
 HARDWARE = "VLLM_PLATFORM_HARDWARE"
 
@@ -9,6 +10,13 @@ HARDWARE = "VLLM_PLATFORM_HARDWARE"
 def requested_hardware() -> str | None:
     """The hardware that the user chose in place of detection, or "none"."""
     return os.environ.get(HARDWARE, "").strip().lower() or None
+
+
+def cache_folder() -> Path:
+    """Inside vLLM's own cache, which users already keep between containers."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "vllm")
+    root = Path(os.environ.get("VLLM_CACHE_ROOT") or default)
+    return Path(os.path.expanduser(root / "platform_plugins"))
 
 
 VARIABLES: dict[str, Callable[[], object]] = {HARDWARE: requested_hardware}

@@ -25,9 +25,12 @@ class NativeAttentionImpl(TorchAttentionImpl):
             "ALiBi": self.alibi_slopes is not None,
             "16-bit sums": self.acc_dtype != torch.float32,
         }
-        self._lacks = " and no ".join(name for name, used in features.items() if used)
-        if self._lacks:
-            log_choice("attention", "TORCH_PAGED", f"NATIVE_PAGED has no {self._lacks}")
+        lacks = " and no ".join(name for name, used in features.items() if used)
+        self.fallback_kernel = TorchAttentionBackend.get_name() if lacks else None
+        if self.fallback_kernel:
+            log_choice(
+                "attention", self.fallback_kernel, f"NATIVE_PAGED has no {lacks}"
+            )
         else:
             check_on_device(
                 NATIVE_PAGED, self.head_size, self.num_heads, self.num_kv_heads
@@ -42,7 +45,7 @@ class NativeAttentionImpl(TorchAttentionImpl):
         step: AttentionStep,
         output: torch.Tensor,
     ) -> None:
-        if self._lacks:
+        if self.fallback_kernel:
             super().attend_paged(query, key, value, kv_cache, step, output)
             return
         layer = (self.num_heads, self.sliding_window)

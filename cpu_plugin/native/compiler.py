@@ -14,6 +14,8 @@ from pathlib import Path
 
 import torch
 
+from platform_plugins import envs
+
 # As Type in vectors.h.
 TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 
@@ -50,7 +52,7 @@ def built(source: Path, capability: str | None = None) -> Path:
     texts = [file.read_bytes() for file in (source, *headers)]
     key = repr((texts, flags, platform.machine(), platform.libc_ver()))
     digest = hashlib.sha256(key.encode()).hexdigest()[:16]
-    path = _cache_folder() / f"{source.stem}-{digest}.so"
+    path = envs.cache_folder() / f"{source.stem}-{digest}.so"
     try:
         if not path.exists():
             _compile(source, flags, path)
@@ -69,13 +71,6 @@ def why_not(load: Callable[[], object]) -> str | None:
     except BuildError as error:
         return str(error)
     return None
-
-
-def _cache_folder() -> Path:
-    """Inside vLLM's own cache, which users already keep between containers."""
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "vllm")
-    root = Path(os.environ.get("VLLM_CACHE_ROOT") or default)
-    return Path(os.path.expanduser(root / "platform_plugins"))
 
 
 def _compile(source: Path, flags: tuple[str, ...], path: Path) -> None:

@@ -2,11 +2,13 @@
 
 from functools import cache
 
+import torch
 from vllm.config import get_cached_compilation_config
 
 from cpu_plugin.native import fused, library
 from platform_plugins.engine import fused_layers, transformers_rotary
 from platform_plugins.kernel_choice import log_choice
+from platform_plugins.kernels.fused_layers import Pair
 
 
 class OnUnlessNamed:
@@ -38,6 +40,14 @@ class NativeRotaryEmbedding(OnUnlessNamed, fused_layers.FusedRotaryEmbedding):
 class NativeRotation(transformers_rotary.FusedRotation):
     layer = NativeRotaryEmbedding
     kernels = fused
+
+    def rotate(
+        self, q: torch.Tensor, k: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor
+    ) -> Pair:
+        # The base's ten views would take longer than the rotation.
+        return fused.rotate_heads_first(q, cos, sin), fused.rotate_heads_first(
+            k, cos, sin
+        )
 
 
 @cache

@@ -57,25 +57,52 @@ def swiglu(x: torch.Tensor) -> torch.Tensor:
 def rotate(
     x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, interleaved: bool = False
 ) -> torch.Tensor:
-    shape, (num_tokens, rotary_dim) = x.shape, cos.shape
-    if num_tokens != shape[0] or rotary_dim > shape[2] or sin.shape != cos.shape:
-        raise ValueError(f"angles of {tuple(cos.shape)} do not fit {tuple(shape)}")
-    if x.stride(2) != 1:
+    out = x.new_empty(x.shape)
+    _rotate(x, 0, cos, sin, out, interleaved)
+    return out
+
+
+def rotate_heads_first(
+    x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor
+) -> torch.Tensor:
+    """As `rotate`, for [1, num_heads, num_tokens, head_size] as in Transformers."""
+    _, num_heads, _, head_size = x.shape
+    out = x.new_empty_strided(x.shape, (x.numel(), head_size, num_heads * head_size, 1))
+    _rotate(x, 2, cos, sin, out, False)
+    return out
+
+
+def _rotate(
+    x: torch.Tensor,
+    token_axis: int,
+    cos: torch.Tensor,
+    sin: torch.Tensor,
+    out: torch.Tensor,
+    interleaved: bool,
+) -> None:
+    """The heads are axis 1 of x."""
+    shape, angles = x.shape, cos.shape
+    if angles[-2] != shape[token_axis] or angles[-1] > shape[-1] or sin.shape != angles:
+        raise ValueError(f"angles of {tuple(angles)} do not fit {tuple(shape)}")
+    if (strides := x.stride())[-1] != 1:
         x = x.contiguous()
-    cos, sin, out = cos.contiguous(), sin.contiguous(), x.new_empty(shape)
+        strides = x.stride()
+    cos, sin = cos.contiguous(), sin.contiguous()
     library.load().rotate(
         x.data_ptr(),
         cos.data_ptr(),
         sin.data_ptr(),
         out.data_ptr(),
-        *shape,
-        rotary_dim // 2,
-        *x.stride()[:2],
+        shape[token_axis],
+        shape[1],
+        shape[-1],
+        angles[-1] // 2,
+        strides[token_axis],
+        strides[1],
         interleaved,
         TYPES[x.dtype],
         torch.get_num_threads(),
     )
-    return out
 
 
 def _norm(

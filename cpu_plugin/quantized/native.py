@@ -73,7 +73,7 @@ class NativeGemm(QuantizedGemm):
         expert_ids: torch.Tensor | None,
         out_dtype: torch.dtype,
     ) -> torch.Tensor:
-        if x.shape[1:] != (self.in_features,):
+        if x.ndim != 2 or x.size(1) != self.in_features:
             raise ValueError(f"x is {tuple(x.shape)}, not (tokens, {self.in_features})")
         # Dispatching an operator takes as long as a small layer's arithmetic.
         run = _multiply_op if torch.compiler.is_compiling() else _multiply
@@ -93,8 +93,8 @@ def _multiply(
     x = x.contiguous()
     bias = None if bias is None else bias.contiguous()
     ids = None if expert_ids is None else expert_ids.long().contiguous()
-    num_tokens = x.shape[0]
-    out = x.new_empty((num_tokens, out_features), dtype=out_dtype)
+    num_tokens = x.size(0)
+    out = x.new_empty(num_tokens, out_features, dtype=out_dtype)
     status = library.load().multiply_as(
         layout.data_ptr(),
         codes.data_ptr(),

@@ -33,6 +33,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--bench", action="store_true", help="also time each case")
     parser.add_argument(
+        "--tune",
+        action="store_true",
+        help="first look for faster launch settings for this GPU, and save them",
+    )
+    parser.add_argument(
         "--only",
         default="",
         metavar="TEXT",
@@ -42,10 +47,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     with redirect_stdout(sys.stderr if args.json is sys.stdout else sys.stdout):
-        report = _test(args.only, args.bench)
+        tuning = {"tuning": _tune(args.only)} if getattr(args, "tune", False) else {}
+        # What was tuned is then checked by the whole table of its operation.
+        only = args.only.partition("/")[0] if tuning else args.only
+        report = _test(only, args.bench) | tuning
     if args.json:
         print(json.dumps(report, indent=2), file=args.json, flush=True)
     return 0 if report["summary"]["passed"] and not report["summary"]["failed"] else 1
+
+
+def _tune(only: str) -> dict[str, Any]:
+    if _vendor_checks() is None:
+        import torch
+
+        if torch.cuda.is_available():
+            from platform_plugins.cli.tune import Sizes, tune
+
+            return tune(torch.device("cuda"), only, Sizes())
+    raise SystemExit("--tune is for the Triton kernels, and torch sees no GPU here.")
 
 
 def _vendor_checks() -> Any:

@@ -57,6 +57,12 @@ class FusedRotation:
         ):
             log_choice(_JOB, "plain torch", why)
             return self.stock(q, k, cos, sin, unsqueeze_dim)
+        return self.rotate(q, k, cos, sin)
+
+    def rotate(
+        self, q: torch.Tensor, k: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor
+    ) -> Pair:
+        """q, k: [1, num_heads, num_tokens, head_size]. The angles have no heads."""
         cos, sin = cos[0], sin[0]
         q, k = (self.kernels.rotate(x[0].transpose(0, 1), cos, sin) for x in (q, k))
         return q.transpose(0, 1)[None], k.transpose(0, 1)[None]

@@ -36,7 +36,8 @@ class Layer:
     @property
     def kernel(self) -> str:
         if self.kind is Kind.ATTENTION:
-            return str(self.module.attn_backend.get_name())
+            fallback = getattr(self.module.impl, "fallback_kernel", None)
+            return str(fallback or self.module.attn_backend.get_name())
         if (packed := getattr(self.base, "packed", None)) is not None:
             return type(packed.parts[0].gemm).__name__
         method = getattr(self.base, "quant_method", self.base)

@@ -15,7 +15,7 @@ from platform_plugins.quantization.collector import (
     split_input,
 )
 from platform_plugins.quantization.format import WeightFormat
-from platform_plugins.quantization.matmul import PackedMatmul
+from platform_plugins.quantization.matmul import PackedMatmul, attach
 
 
 class PackedLinearMethod(LinearMethodBase):
@@ -100,7 +100,7 @@ class PackedLinearMethod(LinearMethodBase):
         weights = [self._shards.pop(shard) for shard in range(len(self._formats))]
         if padding := sum(self._local_sizes[len(weights) :]):
             weights.append(weights[-1].zero_rows(padding))
-        layer.packed = PackedMatmul(weights, self._dtype)
+        attach(layer, "packed", PackedMatmul(weights, self._dtype))
 
     def apply(
         self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None

@@ -16,10 +16,17 @@ from platform_plugins.options import read_options
 _verdicts: dict[object, str | None] = {}
 
 
+def attach(owner: torch.nn.Module, name: str, module: torch.nn.Module) -> None:
+    """A submodule that is also a plain attribute, which is far quicker to look up."""
+    setattr(owner, name, module)
+    vars(owner)[name] = module
+
+
 class Part(torch.nn.Module):
     """One weight, with the reordering of its input if it needs one."""
 
     input_order: torch.Tensor | None
+    gemm: QuantizedGemm
 
     def __init__(self, weight: PackedWeight, dtype: torch.dtype) -> None:
         super().__init__()
@@ -29,7 +36,7 @@ class Part(torch.nn.Module):
             self.register_buffer("input_order", weight.input_order, persistent=False)
         weight = replace(weight, input_order=None)
         self.num_experts, self.device = weight.num_experts, weight.data.device
-        self.gemm = _choose(weight, dtype)(weight, dtype)
+        attach(self, "gemm", _choose(weight, dtype)(weight, dtype))
 
     def forward(
         self, x: torch.Tensor, bias: torch.Tensor | None, out_dtype: torch.dtype | None

@@ -71,7 +71,7 @@ class TestFaultyDevice:
 
     def test_a_kernel_that_is_always_wrong_is_named(self, server):
         named = (
-            r"nan in the output of model.layers.1.self_attn.attn \(kernel NATIVE_PAGED"
+            r"nan in the output of model.layers.1.self_attn.attn \(kernel TORCH_PAGED"
         )
         with pytest.raises(openai.InternalServerError, match=named):
             answer_under(server, "an unguarded formula")

@@ -48,6 +48,10 @@ class Compiled:
     spilled_bytes: int
     shared_bytes: int
     uses_matrix_unit: bool
+    resident_warps: int
+    """On one streaming multiprocessor, or one of AMD's SIMDs."""
+    load_bytes: tuple[int, ...]
+    """For each load from global memory in the code, what one thread reads."""
 
 
 @contextmanager
@@ -87,6 +91,7 @@ def assert_fits(compiled, architecture):
 
 
 def _describe(kernel, target):
+    shared = kernel.metadata.shared
     if target.gpu.backend == "cuda":
         assembly = kernel.asm["ptx"]
         with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
@@ -95,15 +100,48 @@ def _describe(kernel, target):
             command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name]
             usage = subprocess.check_output(command, text=True)
         registers, spilled = _number("REG:", usage), _number("STACK:", usage)
+        warps = _nvidia_warps(target, kernel.metadata.num_warps, registers, shared)
+        loads = _ptx_loads(assembly)
     else:
         assembly = kernel.asm["amdgcn"]
         registers = _number(r"\.vgpr_count:", assembly)
         spilled = _number(r"\.private_segment_fixed_size:", assembly)
+        warps, loads = _number("; Occupancy:", assembly), _amd_loads(assembly)
     pattern = target.matrix_instruction
     uses_matrix_unit = bool(pattern and re.search(pattern, assembly))
     return Compiled(
-        kernel.name, registers, spilled, kernel.metadata.shared, uses_matrix_unit
+        kernel.name, registers, spilled, shared, uses_matrix_unit, warps, loads
     )
+
+
+def _nvidia_warps(target, num_warps, registers, shared):
+    most = {75: 32, 86: 48, 89: 48, 120: 48}.get(target.gpu.arch, 64)
+    # Registers come in eights. From Ampere on, each program takes 1 KiB more.
+    kept = 0 if target.gpu.arch == 75 else 1024
+    programs = min(
+        most // num_warps,
+        65536 // (-(-registers // 8) * 8 * 32 * num_warps),
+        (target.shared_kib * 1024 + kept) // max(1, shared + kept),
+    )
+    return programs * num_warps
+
+
+def _ptx_loads(assembly):
+    plain = re.findall(r"ld\.global\S*?(?:\.v(\d))?\.[bufs](\d+)\s", assembly)
+    copies = re.findall(r"cp\.async\.c[ag]\.shared\.global.*?\], (0x\w+|\d+)", assembly)
+    sizes = [int(count or 1) * int(bits) // 8 for count, bits in plain]
+    return (*sizes, *(int(size, 0) for size in copies))
+
+
+def _amd_loads(assembly):
+    def size(kind):
+        if found := re.match(r"dword(?:x(\d))?", kind):
+            return 4 * int(found[1] or 1)
+        if found := re.search(r"(?:^|_)[bui](\d+)", kind):
+            return int(found[1]) // 8
+        return 2 if "short" in kind else 1
+
+    return tuple(map(size, re.findall(r"(?:global|buffer)_load_(\w+)", assembly)))
 
 
 def _number(label, text):

@@ -4,8 +4,9 @@ Hopper's were timed on an H100. The others were only chosen to compile without s
 """
 
 from dataclasses import dataclass
-from functools import cache
 from typing import NamedTuple
+
+from platform_plugins.kernels.tuned import tuned
 
 
 @dataclass(frozen=True)
@@ -82,8 +83,13 @@ TABLE = {
 NATIVE_FP8 = frozenset({"sm_89", "sm_90", "sm_100", "sm_120"})
 
 
-@cache
 def tilings_for(family: str, head_size: int, is_fp32: bool) -> Tilings:
     # Matrix units would round float32 inputs, so those take scalar instructions.
     table = _SCALAR if is_fp32 else TABLE.get(family, _SCALAR)
-    return table[min(size for size in table if size >= head_size)]
+    size = min(size for size in table if size >= head_size)
+    if is_fp32:
+        return table[size]
+    return Tilings(
+        tuned(family, f"attention/{size}/decode", table[size].decode),
+        tuned(family, f"attention/{size}/prefill", table[size].prefill),
+    )

@@ -5,6 +5,8 @@ Hopper's were picked from measurements, and the others to compile without spills
 
 from dataclasses import dataclass
 
+from platform_plugins.kernels.tuned import tuned
+
 
 @dataclass(frozen=True)
 class Tiling:
@@ -74,4 +76,5 @@ TABLE = {
 def tiling_for(family: str, num_tokens: int, is_fp32: bool) -> Tiling:
     # Matrix units would round float32 inputs, so those take scalar instructions.
     tilings = _SCALAR if is_fp32 else TABLE.get(family, _SCALAR)
-    return next((t for t in tilings if num_tokens <= t.tokens), tilings[-1])
+    tiling = next((t for t in tilings if num_tokens <= t.tokens), tilings[-1])
+    return tiling if is_fp32 else tuned(family, f"gemm/{tiling.tokens}", tiling)

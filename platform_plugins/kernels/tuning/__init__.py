@@ -1,0 +1,1 @@
+"""Looks for faster launch settings on the card at hand, for `selftest --tune`."""
