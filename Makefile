@@ -4,7 +4,7 @@ ARGS ?= --host 127.0.0.1
 # Otherwise every vLLM process would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test test-full lint bench
+.PHONY: serve test test-full lint bench soak
 
 serve: .venv/installed
 	.venv/bin/vllm serve $(MODEL) $(ARGS)
@@ -20,6 +20,9 @@ lint: .venv/installed
 
 bench: .venv/installed
 	.venv/bin/python -m benchmarks $(BENCH)
+
+soak: .venv/installed
+	.venv/bin/python -m tests.soak
 
 .venv/installed: pyproject.toml ci/install
 	ci/install

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 
 class CpuPluginPlatform(TritonlessPlatform, CpuPlatform):
+    ray_device_key = "CPU"
+
     @classmethod
     def import_kernels(cls) -> None:
         """Nothing to import: the wheel's extensions are built for another device."""
@@ -60,6 +62,10 @@ class CpuPluginPlatform(TritonlessPlatform, CpuPlatform):
         parallel = vllm_config.parallel_config
         if parallel.worker_cls == "auto":
             parallel.worker_cls = "cpu_plugin.worker.CpuWorker"
+        if parallel.distributed_executor_backend == "ray":
+            from platform_plugins.engine.ray_on_cpus import CpuRayExecutor
+
+            parallel.distributed_executor_backend = CpuRayExecutor
         if gibibytes := os.environ.get("VLLM_CPU_KVCACHE_SPACE"):
             vllm_config.cache_config.kv_cache_memory_bytes = int(gibibytes) << 30
         # vLLM's "auto" refuses to start more workers than there are NUMA nodes.

@@ -117,6 +117,9 @@ class Options(BaseModel):
         """Whether the named guard is at work, enforcing or observing."""
         return self.guards != "off" and bool(getattr(self, guard))
 
+    def enforces(self, guard: str) -> bool:
+        return self.enforcing and self.runs(guard)
+
 
 def read_options(additional_config: object) -> Options:
     """Our options out of vLLM's `additional_config`, which others share."""

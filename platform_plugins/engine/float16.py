@@ -16,9 +16,6 @@ def defer_float16_refusal() -> None:
 
 
 def refuse_float16_without_headroom(vllm_config: VllmConfig) -> None:
-    options, config = (
-        read_options(vllm_config.additional_config),
-        vllm_config.model_config,
-    )
-    if not (options.runs("headroom") and options.enforcing):
+    config = vllm_config.model_config
+    if not read_options(vllm_config.additional_config).enforces("headroom"):
         _stock_check(config.hf_config.model_type, config.dtype)

@@ -5,15 +5,20 @@ lets a plugin add to the class that it chose, rather than choose in its place.
 """
 
 import functools
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vllm.config import SchedulerConfig
+from vllm.outputs import RequestError
 from vllm.platforms import current_platform
 from vllm.v1.engine.input_processor import InputProcessor
 from vllm.v1.metrics.loggers import StatLoggerManager
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
+from platform_plugins.guards.recovery import MODEL_FAULT
 from platform_plugins.options import read_options
+
+if TYPE_CHECKING:
+    from platform_plugins.engine.health import DeviceHealth
 
 
 def install_guards() -> None:
@@ -21,6 +26,7 @@ def install_guards() -> None:
     _guard_runner()
     _export_counters()
     _limit_grammars()
+    _count_failures()
 
 
 def _guard_scheduler() -> None:
@@ -79,8 +85,42 @@ def _limit_grammars() -> None:
 
         if getattr(params, "structured_outputs", None) is not None:
             options = read_options(self.vllm_config.additional_config)
-            if options.runs("runaway") and options.enforcing:
+            if options.enforces("runaway"):
                 check_grammar(params)
         return stock(self, params, *a, **kw)
 
     InputProcessor._validate_params = _validate_params
+
+
+def _count_failures() -> None:
+    # The counters would tell the API server too, but --disable-log-stats stops them.
+    stock = RequestError.to_exception
+
+    @functools.wraps(stock)
+    def to_exception(self: RequestError) -> Exception:
+        if self.code == MODEL_FAULT:
+            _watch_health().count_failure()
+        return stock(self)
+
+    RequestError.to_exception = to_exception
+
+
+@functools.cache
+def _watch_health() -> "DeviceHealth":
+    # vLLM has no hook into /health. Until a request fails, it stays vLLM's own.
+    from vllm.v1.engine.async_llm import AsyncLLM
+    from vllm.v1.engine.exceptions import EngineDeadError
+
+    from platform_plugins.engine.health import DeviceHealth
+
+    stock, health = AsyncLLM.check_health, DeviceHealth()
+
+    @functools.wraps(stock)
+    async def check_health(self: AsyncLLM) -> None:
+        await stock(self)
+        health.look(self)
+        if health.failing:
+            raise EngineDeadError  # the only error that the route answers with 503
+
+    AsyncLLM.check_health = check_health
+    return health

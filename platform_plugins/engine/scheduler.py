@@ -18,7 +18,13 @@ from platform_plugins.engine import metrics
 from platform_plugins.engine.eviction import Scrubber
 from platform_plugins.engine.faults import faults_in
 from platform_plugins.engine.runaway import RunawayScheduler
-from platform_plugins.guards.recovery import Hopeless, Orders, Report, Retries
+from platform_plugins.guards.recovery import (
+    MODEL_FAULT,
+    Hopeless,
+    Orders,
+    Report,
+    Retries,
+)
 from platform_plugins.guards.sentinel import Fault
 from platform_plugins.log import get_logger
 from platform_plugins.mixing import mixed, replaced
@@ -181,7 +187,7 @@ class GuardedScheduler(RunawayScheduler):
         message = self._report("fails", request, fault)
         self._guard_counts.add(metrics.FAILED, fault.cause)
         self.finish_requests(request.request_id, RequestStatus.FINISHED_ERROR)
-        code = "non_finite_logits" if fault.model_at_fault else "validation_error"
+        code = MODEL_FAULT if fault.model_at_fault else "validation_error"
         return EngineCoreOutput(
             request_id=request.request_id,
             new_token_ids=[],

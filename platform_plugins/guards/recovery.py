@@ -14,6 +14,9 @@ from collections import OrderedDict, deque
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
+# The code of the error for a request that could not be recovered.
+MODEL_FAULT = "non_finite_logits"
+
 # Each retry repeats the whole prompt, so one request must not have many.
 MAX_RETRIES = 8
 MAX_TRACES = 8

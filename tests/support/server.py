@@ -32,9 +32,19 @@ class StartupError(Exception):
 class Server:
     """Use it in a `with`. `fresh` runs the installed command in a new interpreter,
     which anything that vLLM reads from the environment at import needs. `card` is
-    the name of a simulated card."""
+    the name of a simulated card. `command` is another environment's `vllm`, which
+    is not shown the checkout."""
 
-    def __init__(self, model, *flags, env=None, fresh=False, card=None, show_log=True):
+    def __init__(
+        self,
+        model,
+        *flags,
+        env=None,
+        fresh=False,
+        card=None,
+        show_log=True,
+        command=None,
+    ):
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             port = probe.getsockname()[1]
@@ -65,6 +75,10 @@ class Server:
         if PROBE[1] in flags:
             self._env["VLLM_SERVER_DEV_MODE"] = "1"
         self._command = [Path(sys.executable).with_name("vllm")] if fresh else None
+        self._paths = [] if command else [str(REPOSITORY)]
+        if command:
+            self._command = [command]
+            self._env |= {"PYTHONPATH": "", "PYTHONDONTWRITEBYTECODE": ""}
         self._machine = npu.ENVIRONMENT if card == npu.CARD else {}
         if card in cards.CARDS:
             simulation = {"SIMULATED_CARD": card, "PYTHONPATH": str(REPOSITORY)}
@@ -98,7 +112,7 @@ class Server:
         if self._command is None:
             return ForkedVllm(self._arguments, self._env, self._log.name, self._machine)
         env = {**os.environ, **self._env}
-        paths = [env.get("PYTHONPATH"), str(REPOSITORY)]
+        paths = [env.get("PYTHONPATH"), *self._paths]
         env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         return subprocess.Popen(
             [*self._command, *self._arguments],

@@ -1,0 +1,12 @@
+# syntax=docker/dockerfile:1
+# vLLM's own image for CPUs, with the plugins. It has the C compiler that they use.
+ARG BASE=vllm/vllm-openai-cpu:v0.35.0
+FROM ${BASE}
+
+RUN --mount=type=bind,target=/source,rw /source/docker/install
+# Otherwise the plugins would stand aside for vLLM's own CPU platform.
+ENV VLLM_PLATFORM_HARDWARE=cpu
+COPY docker/health-check /usr/local/bin/
+HEALTHCHECK --start-period=20m --interval=30s --timeout=15s CMD ["health-check"]
+EXPOSE 8000
+ENTRYPOINT ["vllm", "serve"]

@@ -1,0 +1,54 @@
+groups:
+  - name: vllm-platform-plugins
+    rules:
+      - alert: VllmGuardFailsRequests
+        # With cause="parameters" the client was at fault, and got a 400.
+        expr: >-
+          sum without (cause)
+          (increase(vllm:guard_failed_requests_total{cause!="parameters"}[10m])) > 0
+        labels:
+          severity: critical
+        annotations:
+          summary: Recovery could not cure requests to {{ $labels.model_name }}. The log names the layer.
+
+      - alert: VllmGuardKeepsRecovering
+        expr: increase(vllm:guard_recomputations_total[10m]) > 5
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: Requests keep being recomputed. Run `vllm-platform selftest` on this device.
+
+      - alert: VllmGuardWidenedHeadroom
+        expr: increase(vllm:guard_headroom_rescales_total{cause="request"}[1h]) > 0
+        labels:
+          severity: info
+        annotations:
+          summary: A prompt overflowed and was cured. Restart with the logged --headroom-factors.
+
+      - alert: VllmGuardOnlyObservedGarbage
+        # Enforcing, a flag from the model leads to a recomputation or a failure.
+        expr: >-
+          sum without (cause)
+          (increase(vllm:guard_flagged_tokens_total{cause!="parameters"}[10m])) > 0
+          unless increase(vllm:guard_recomputations_total[10m]) > 0
+          unless sum without (cause) (increase(vllm:guard_failed_requests_total[10m])) > 0
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: Clients got tokens from bad logits. Replace --guards observe with --guards on.
+
+      - alert: VllmGuardFoundBadWeights
+        expr: vllm:guard_preflight_findings_total > 0
+        labels:
+          severity: critical
+        annotations:
+          summary: The weights of {{ $labels.model_name }} are damaged. The log names the tensor.
+
+      - alert: VllmGuardEndsRunaways
+        expr: sum without (cause) (increase(vllm:guard_runaway_requests_total[30m])) > 10
+        labels:
+          severity: warning
+        annotations:
+          summary: Grammars keep trapping {{ $labels.model_name }}. Clients can send disable_any_whitespace.

@@ -1,0 +1,109 @@
+"""Each kind of release, in a new environment outside the checkout."""
+
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from tests.support.models import random_prompt
+from tests.support.oracle import assert_greedy
+from tests.support.server import REPOSITORY, Server
+
+UV = Path(sys.executable).with_name("uv")
+ENV = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "VIRTUAL_ENV")}
+
+
+def run(*command, cwd, **env):
+    done = subprocess.run(
+        list(map(str, command)), cwd=cwd, env=ENV | env, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def releases(tmp_path_factory):
+    """Made from the files as they are, committed or not."""
+    folder = tmp_path_factory.mktemp("releases")
+    source = folder / "source"
+    ignored = shutil.ignore_patterns(".*", "build", "dist", "*.egg-info", "__pycache__")
+    shutil.copytree(REPOSITORY, source, ignore=ignored)
+    author = ("-c", "user.name=test", "-c", "user.email=test@localhost")
+    for command in (("init",), ("add", "."), (*author, "commit", "-m", "Release")):
+        run("git", *command, cwd=source)
+    # The wheel is built from the sdist.
+    run(UV, "build", "--python", sys.executable, "--out-dir", folder, cwd=source)
+    (wheel,), (sdist,) = folder.glob("*.whl"), folder.glob("*.tar.gz")
+    return {"wheel": wheel, "sdist": sdist, "git": f"git+{source.as_uri()}"}
+
+
+def test_the_wheel_has_every_source_and_no_simulator(releases):
+    packed = set(zipfile.ZipFile(releases["wheel"]).namelist())
+    sources = {
+        str(path.relative_to(REPOSITORY))
+        for package in (*REPOSITORY.glob("*_plugin"), REPOSITORY / "platform_plugins")
+        for path in package.rglob("*.*")
+        if "__pycache__" not in path.parts
+    }
+    assert {name for name in packed if ".dist-info/" not in name} == sources
+
+
+def find_python(version):
+    pyenv = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv"), "versions")
+    found = [*pyenv.glob(f"{version}.*/bin/python"), shutil.which(f"python{version}")]
+    return found[0] or pytest.skip(f"needs Python {version}")
+
+
+def files_of(folder):
+    return {
+        path: path.stat().st_mtime_ns
+        for path in folder.rglob("*")
+        if path.is_file() and "__pycache__" not in path.parts
+    }
+
+
+@pytest.mark.full
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize(
+    ("kind", "version"), [("wheel", "3.11"), ("sdist", "3.12"), ("git", "3.13")]
+)
+def test_it_serves_and_then_leaves_vllm_as_it_was(
+    releases, checkpoints, tmp_path, monkeypatch, kind, version
+):
+    home = tmp_path / "env"
+    python = home / "bin/python"
+    run(UV, "venv", "--python", find_python(version), home, cwd=tmp_path)
+    pip = ("--python", python)
+    run(UV, "pip", "install", *pip, "vllm==0.35.0", "pip", cwd=tmp_path)
+    before = files_of(home)
+
+    # The images' own step: with uv for one of the three, and with pip for the others.
+    path = f"{UV.parent}:/usr/bin:/bin" if kind == "wheel" else "/usr/bin:/bin"
+    install = (REPOSITORY / "docker/install", releases[kind])
+    run(*install, cwd=tmp_path, PYTHON=str(python), PATH=path)
+
+    monkeypatch.chdir(tmp_path)
+    model = checkpoints.trapped()
+    with Server(model, "--dtype", "float16", command=home / "bin/vllm") as server:
+        assert_greedy(
+            model, server.complete(random_prompt(9, 0), logprobs=0), "float16"
+        )
+        assert "Using NATIVE_PAGED" in server.log
+        assert "The sentinel is on" in server.log
+        run(
+            python, REPOSITORY / "docker/health-check", server.process.pid, cwd=tmp_path
+        )
+
+    run(UV, "pip", "uninstall", *pip, "vllm-platform-plugins", cwd=tmp_path)
+    after = files_of(home)
+    assert before.items() <= after.items()
+    assert not [
+        path
+        for path in after.keys() - before.keys()
+        if "_plugin" in str(path.relative_to(home))
+    ]
+    shutil.rmtree(home)
