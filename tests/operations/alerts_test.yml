@@ -1,6 +1,7 @@
 rule_files: [../../monitoring/alerts.yml]
 tests:
-  - input_series:
+  - interval: 1m
+    input_series:
       - series: 'vllm:guard_failed_requests_total{model_name="m", engine="0", cause="nan"}'
         values: 0 0 1 1
     alert_rule_test:
@@ -10,13 +11,15 @@ tests:
           - exp_labels: {model_name: m, engine: "0", severity: critical}
             exp_annotations:
               summary: Recovery could not cure requests to m. The log names the layer.
-  - input_series:
+  - interval: 1m
+    input_series:
       - series: 'vllm:guard_failed_requests_total{model_name="m", engine="0", cause="parameters"}'
         values: 0+5x3
     alert_rule_test:
       - alertname: VllmGuardFailsRequests
         eval_time: 3m
-  - input_series:
+  - interval: 1m
+    input_series:
       - series: 'vllm:guard_recomputations_total{model_name="m", engine="0"}'
         values: 0+1x40
     alert_rule_test:
@@ -26,13 +29,15 @@ tests:
           - exp_labels: {model_name: m, engine: "0", severity: warning}
             exp_annotations:
               summary: Requests keep being recomputed. Run `vllm-platform selftest` on this device.
-  - input_series:
+  - interval: 1m
+    input_series:
       - series: 'vllm:guard_recomputations_total{model_name="m", engine="0"}'
         values: 0 30x40
     alert_rule_test:
       - alertname: VllmGuardKeepsRecovering
         eval_time: 17m
-  - input_series:
+  - interval: 1m
+    input_series:
       - series: 'vllm:guard_headroom_rescales_total{model_name="m", engine="0", cause="request"}'
         values: 0 0 2 2
       - series: 'vllm:guard_headroom_rescales_total{model_name="m", engine="0", cause="calibration"}'
@@ -44,7 +49,8 @@ tests:
           - exp_labels: {model_name: m, engine: "0", severity: info, cause: request}
             exp_annotations:
               summary: A prompt overflowed and was cured. Restart with the logged --headroom-factors.
-  - input_series:
+  - interval: 1m
+    input_series:
       - series: 'vllm:guard_flagged_tokens_total{model_name="m", engine="0", cause="nan"}'
         values: 0+8x5
       - series: 'vllm:guard_recomputations_total{model_name="m", engine="0"}'
@@ -56,7 +62,8 @@ tests:
           - exp_labels: {model_name: m, engine: "0", severity: critical}
             exp_annotations:
               summary: Clients got tokens from bad logits. Replace --guards observe with --guards on.
-  - input_series:
+  - interval: 1m
+    input_series:
       - series: 'vllm:guard_flagged_tokens_total{model_name="m", engine="0", cause="nan"}'
         values: 0+8x5
       - series: 'vllm:guard_recomputations_total{model_name="m", engine="0"}'
@@ -64,7 +71,8 @@ tests:
     alert_rule_test:
       - alertname: VllmGuardOnlyObservedGarbage
         eval_time: 4m
-  - input_series:
+  - interval: 1m
+    input_series:
       - series: 'vllm:guard_preflight_findings_total{model_name="m", engine="0"}'
         values: 0 1
     alert_rule_test:
@@ -74,7 +82,8 @@ tests:
           - exp_labels: {model_name: m, engine: "0", severity: critical}
             exp_annotations:
               summary: The weights of m are damaged. The log names the tensor.
-  - input_series:
+  - interval: 1m
+    input_series:
       - series: 'vllm:guard_runaway_requests_total{model_name="m", engine="0", cause="whitespace"}'
         values: 0+2x10
     alert_rule_test:
