@@ -93,7 +93,10 @@ class Options(BaseModel):
     @field_validator("headroom_factors", mode="before")
     @classmethod
     def _parse_factors(cls, value: object) -> object:
-        return json.loads(value) if isinstance(value, str) else value
+        try:
+            return json.loads(value) if isinstance(value, str) else value
+        except RecursionError:
+            raise ValueError("it is nested too deeply") from None
 
     @field_validator("headroom_factors")
     @classmethod

@@ -32,6 +32,8 @@ def objection(field: str, value: Any) -> str | None:
         json.loads(text, object_hook=lambda node: _visit(node, found))
     except json.JSONDecodeError:
         return None  # vLLM says what is wrong with it
+    except ValueError:
+        return "has a number with more digits than Python reads"
     return next(filter(None, found), None)
 
 

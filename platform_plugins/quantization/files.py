@@ -1,11 +1,12 @@
 """Checks a local checkpoint's files, since vLLM's error would not say which is bad."""
 
-import json
+import os
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
 from platform_plugins.quantization.errors import CheckpointError
+from platform_plugins.quantization.settings import parse_settings
 
 
 def refuse_damaged_files(folder: Path) -> None:
@@ -13,8 +14,13 @@ def refuse_damaged_files(folder: Path) -> None:
     index = folder / "model.safetensors.index.json"
     names = {"model.safetensors"}
     if index.is_file():
-        names = set(json.loads(index.read_bytes())["weight_map"].values())
-    for file in filter(Path.is_file, (folder / name for name in sorted(names))):
+        files = parse_settings(index.read_bytes(), str(index)).get("weight_map")
+        if not isinstance(files, dict) or set(map(type, files.values())) - {str}:
+            raise CheckpointError(
+                f"{index} needs a weight_map from tensors to the names of files."
+            )
+        names = set(files.values())
+    for file in filter(os.path.isfile, (folder / name for name in sorted(names))):
         try:
             safe_open(file, framework="pt")
         except SafetensorError as error:

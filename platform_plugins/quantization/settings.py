@@ -32,7 +32,7 @@ _WORDS = ("quant_method", "version", "checkpoint_format", "format")
 def parse_settings(data: bytes, source: str) -> dict[str, Any]:
     try:
         settings = json.loads(data)  # from bytes, it honours a byte-order mark
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise CheckpointError(f"{source} is not valid JSON: {error}.") from error
     if not isinstance(settings, dict):
         raise CheckpointError(f"{source} must hold a JSON object.")
@@ -57,6 +57,13 @@ def normalize(settings: Mapping[str, Any], source: str) -> dict[str, Any] | None
     clean: dict[str, Any] = _DEFAULTS[method] | given | {"quant_method": method}
     _check(clean, source)
     if rules := clean.get("dynamic"):
+        if not isinstance(rules, Mapping) or not all(
+            isinstance(rule or {}, Mapping) for rule in rules.values()
+        ):
+            raise CheckpointError(
+                f"dynamic is {rules!r} in {source}. An object from regular expressions "
+                "to objects of settings would work."
+            )
         clean["dynamic"] = {
             p: _respell(rule or {}, source) for p, rule in rules.items()
         }
@@ -74,7 +81,7 @@ def _respell(settings: Mapping[str, Any], source: str) -> dict[str, Any]:
         name = _SYNONYMS.get(key, key)
         text = str(value).strip().lower()
         if name in ("bits", "group_size"):
-            if not text.removeprefix("-").removesuffix(".0").isdecimal():
+            if not regex.fullmatch(r"-?\d{1,9}(\.0)?", text):
                 raise CheckpointError(
                     f"{key} is {value!r} in {source}, not a whole number."
                 )
