@@ -51,6 +51,10 @@ def run(args: argparse.Namespace) -> int:
         # What was tuned is then checked by the whole table of its operation.
         only = args.only.partition("/")[0] if tuning else args.only
         report = _test(only, args.bench) | tuning
+        if tuning and _fails_a_tuned_kernel(report):
+            from platform_plugins.cli.tune import undo
+
+            undo(report["device"]["family"], tuning["tuning"])
     if args.json:
         print(json.dumps(report, indent=2), file=args.json, flush=True)
     return 0 if report["summary"]["passed"] and not report["summary"]["failed"] else 1
@@ -65,6 +69,11 @@ def _tune(only: str) -> dict[str, Any]:
 
             return tune(torch.device("cuda"), only, Sizes())
     raise SystemExit("--tune is for the Triton kernels, and torch sees no GPU here.")
+
+
+def _fails_a_tuned_kernel(report: dict[str, Any]) -> bool:
+    failed = {r["implementation"] for r in report["results"] if r["status"] == "failed"}
+    return bool(failed & {"TRITON_PAGED", "triton"})
 
 
 def _vendor_checks() -> Any:

@@ -1,5 +1,6 @@
 """`selftest --tune`."""
 
+from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any
 
@@ -34,3 +35,9 @@ def tune(device: torch.device, only: str, sizes: Sizes) -> dict[str, Any]:
         outcomes[slot.name] = asdict(outcome)
     print(f"Saved in {tuned.path()}. Delete it to go back to the defaults.")
     return outcomes
+
+
+def undo(family: str, slot_names: Iterable[str]) -> None:
+    for name in slot_names:
+        tuned.save(family, name, {})
+    print("A check failed, so what was just tuned is back at its defaults.")

@@ -9,7 +9,7 @@ import uuid
 from typing import Any
 
 from vllm import PoolingParams, SamplingParams
-from vllm.exceptions import GenerationError
+from vllm.exceptions import GenerationError, RetryableRequestError
 
 from platform_plugins.log import get_logger
 
@@ -17,6 +17,7 @@ logger = get_logger(__name__)
 
 FAILURES_BEFORE_CANARY = 3
 _PROMPT = "The river rose overnight."
+_TOKENS = [10, 20, 30, 40]
 
 
 class DeviceHealth:
@@ -41,6 +42,10 @@ class DeviceHealth:
         try:
             # Twice, so that a passing fault does not cost a replica.
             failure = await _ask(engine) and await _ask(engine)
+        except RetryableRequestError as error:
+            logger.warning("The health canary was turned away: %s", error)
+            self._failures = FAILURES_BEFORE_CANARY  # the next check asks again
+            return
         except Exception:
             logger.exception("The health canary could not run.")
             return
@@ -57,7 +62,11 @@ async def _ask(engine: Any) -> str | None:
     """Why the model failed, if it did."""
     name = f"health-canary-{uuid.uuid4().hex}"
     # The salt keeps it from a cached prefix, and from recovery's memory of failures.
-    prompt = {"prompt": _PROMPT, "cache_salt": name}
+    prompt: dict[str, Any] = {"cache_salt": name}
+    if engine.model_config.skip_tokenizer_init:
+        prompt["prompt_token_ids"] = _TOKENS
+    else:
+        prompt["prompt"] = _PROMPT
     if engine.model_config.runner_type == "generate":
         # The second token is decoded from the cache.
         params = SamplingParams(max_tokens=2, temperature=0, ignore_eos=True)
@@ -68,6 +77,8 @@ async def _ask(engine: Any) -> str | None:
     try:
         async for _ in outputs:
             pass
+    except RetryableRequestError:  # a paused engine, which says nothing of the device
+        raise
     except GenerationError as error:
         return str(error)
     return None

@@ -5,6 +5,7 @@ entry of a table, such as "gemm/16" or "attention/128/decode".
 """
 
 import json
+import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -45,10 +46,10 @@ def tuned(family: str, slot: str, default: Tiling) -> Tiling:
 
 @cache
 def saved() -> dict[str, dict[str, Changes]]:
+    if not os.path.exists(path()):  # unlike Path's, false for a forbidden folder too
+        return {}
     try:
         chips = _parse(path().read_bytes())
-    except (FileNotFoundError, NotADirectoryError):
-        return {}
     except (OSError, ValueError) as error:
         raise ValueError(f"Cannot use {path()}: {error}. Delete that file.") from error
     logger.info("Using the launch settings in %s for %s.", path(), ", ".join(chips))

@@ -6,6 +6,7 @@ import time
 
 import openai
 import pytest
+import requests
 
 from tests.support.commands import run
 from tests.support.models import TRAP_TOKEN, random_prompt
@@ -14,9 +15,12 @@ from tests.support.server import PROBE, REPOSITORY, Server
 FLAGS = ("--dtype", "float16", "--no-headroom", "--disable-log-stats", *PROBE)
 
 
-@pytest.fixture(scope="module")
-def server(checkpoints):
-    with Server(checkpoints.trapped(), *FLAGS) as server:
+@pytest.fixture(
+    scope="module",
+    params=[(), pytest.param(("--skip-tokenizer-init",), marks=pytest.mark.full)],
+)
+def server(request, checkpoints):
+    with Server(checkpoints.trapped(), *FLAGS, *request.param) as server:
         yield server
 
 
@@ -49,6 +53,18 @@ def test_poisonous_prompts_never_make_it_unhealthy(server):
     time.sleep(1)
     assert server.healthy()
     assert "canary" not in server.log
+
+
+def test_nor_does_a_pause_after_them(server):
+    for seed in range(3):
+        fail(server, [*random_prompt(5, seed), TRAP_TOKEN])
+    requests.post(f"{server.url}/pause", timeout=30).raise_for_status()
+    try:
+        for _ in range(10):
+            assert server.healthy()
+            time.sleep(0.1)
+    finally:
+        requests.post(f"{server.url}/resume", timeout=30).raise_for_status()
 
 
 def test_a_device_that_keeps_failing_is_unhealthy_until_it_answers(server):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from platform_plugins.cli.main import main
-from platform_plugins.cli.tune import tune
+from platform_plugins.cli.tune import tune, undo
 from platform_plugins.kernels import tuned
 from platform_plugins.kernels.chips import Chip, assume_chip
 from platform_plugins.kernels.conformance import timing
@@ -54,6 +54,8 @@ def test_faster_settings_are_saved_and_used(monkeypatch):
     tuned.saved.cache_clear()  # as in a new process
     assert gemm_16() == replace(default, rows=128, num_stages=2)
     assert tiling_for("gfx1100", 16, False).num_warps == 8
+    undo("sm_90", ["gemm/16"])
+    assert gemm_16() == default
 
 
 @pytest.mark.full

@@ -10,7 +10,8 @@ Launch = Callable[[], object]
 
 
 def capture(launches: Sequence[Launch]) -> torch.cuda.CUDAGraph:
-    launches[0]()  # compiling and loading a kernel cannot be captured
+    for launch in launches:
+        launch()  # compiling and loading a kernel cannot be captured
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         for launch in launches:
