@@ -1,20 +1,27 @@
 """vLLM's GPU worker and runner, with host memory as the device."""
 
 import os
+from functools import partial
+from inspect import getmembers, isfunction
 from typing import Any
 
 import psutil
 import torch
+from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.utils.mem_utils import format_gib
 from vllm.utils.torch_utils import set_random_seed, startup_omp_num_threads
 from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 from vllm.v1.worker.worker_base import CompilationTimes
 
 from cpu_plugin.memory import default_cache_bytes, memory_for_each
+from cpu_plugin.replay.steps import Replay
 from platform_plugins.engine.tritonless_worker import TritonlessWorker
 from platform_plugins.log import get_logger
 
 logger = get_logger(__name__)
+
+# The calls through which something outside may change the model.
+_EDITS = ("get_model", "reload_weights", "reset_weights")
 
 
 class CpuWorker(TritonlessWorker):
@@ -42,6 +49,13 @@ class CpuWorker(TritonlessWorker):
         super().load_model(**kwargs)
         torch.set_num_threads(num_threads)
         logger.info("Computing on %d threads.", num_threads)
+        self.model_runner.replay = Replay(self.vllm_config)
+        for name in (*_EDITS, *self._extension_methods()):
+            setattr(self, name, partial(self._edit, getattr(self, name)))
+
+    def execute_model(self, *args: Any, **kwargs: Any) -> Any:
+        with self.model_runner.replay.stepping(self.model_runner.model):
+            return super().execute_model(*args, **kwargs)
 
     def determine_available_memory(self) -> int:
         total, available = memory_for_each(self.parallel_config.local_world_size)
@@ -69,6 +83,16 @@ class CpuWorker(TritonlessWorker):
         if self.model_runner.supports_mm_inputs:
             self.model_runner.profile_run()  # the only warm-up that runs the encoder
         return super().compile_or_warm_up_model()
+
+    def _extension_methods(self) -> list[str]:
+        if not (name := self.parallel_config.worker_extension_cls):
+            return []
+        methods = getmembers(resolve_obj_by_qualname(name), isfunction)
+        return [name for name, _ in methods if not name.startswith("_")]
+
+    def _edit(self, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self.model_runner.replay.forget()
+        return method(*args, **kwargs)
 
     def _bytes_per_request(self) -> int:
         """The cache that one request of the longest length needs, at most."""

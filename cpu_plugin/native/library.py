@@ -1,10 +1,13 @@
 """The functions of the C files beside this one."""
 
 import functools
+from collections.abc import Callable
 from ctypes import CDLL, c_float, c_int, c_int32, c_int64, c_void_p
 from pathlib import Path
+from typing import Any
 
 from cpu_plugin.native.compiler import built, why_not
+from cpu_plugin.replay.tape import taped
 
 
 class Library:
@@ -15,26 +18,24 @@ class Library:
         )
         self.tile_rows = c_int32.in_dll(attention, "tile_rows").value
         heads = (c_void_p, c_int64)
-        self.write_cache = attention.write_cache
-        self.write_cache.argtypes = [c_void_p, *heads * 2, c_void_p]
-        self.attend = attention.attend
-        self.attend.argtypes = [c_void_p, *heads * 2, c_void_p, c_float, c_int]
-        self.rms_norm = layers.rms_norm
-        self.rms_norm.argtypes = [
-            *[c_void_p] * 5,
-            c_int64,
-            c_int64,
-            c_int,
-            c_int,
-            c_float,
-            c_int,
-        ]
-        self.swiglu = layers.swiglu
-        self.swiglu.argtypes = [c_void_p, c_void_p, c_int64, c_int64, c_int, c_int]
-        self.scan_rows = row_scan.scan_rows
-        self.scan_rows.argtypes = [c_void_p, c_void_p, *[c_int64] * 3, *[c_int] * 3]
-        self.rotate = layers.rotate
-        self.rotate.argtypes = [*[c_void_p] * 4, *[c_int64] * 6, *[c_int] * 3]
+        self.write_cache = _void(attention.write_cache, c_void_p, *heads * 2, c_void_p)
+        self.attend = _void(
+            attention.attend, c_void_p, *heads * 2, c_void_p, c_float, c_int
+        )
+        rows = (c_int64, c_int64, c_int, c_int)
+        self.rms_norm = _void(layers.rms_norm, *[c_void_p] * 5, *rows, c_float, c_int)
+        self.swiglu = _void(layers.swiglu, c_void_p, c_void_p, *rows)
+        self.scan_rows = _void(
+            row_scan.scan_rows, c_void_p, c_void_p, *[c_int64] * 3, *[c_int] * 3
+        )
+        self.rotate = _void(
+            layers.rotate, *[c_void_p] * 4, *[c_int64] * 6, *[c_int] * 3
+        )
+
+
+def _void(function: Any, *argument_types: type) -> Callable[..., None]:
+    function.argtypes, function.restype = argument_types, None
+    return taped(function)
 
 
 @functools.cache

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from cpu_plugin.native.compiler import TYPES, BuildError, built, why_not
+from cpu_plugin.replay.tape import taped
 
 __all__ = ["BuildError", "Library", "build", "load", "why_unavailable"]
 
@@ -16,10 +17,9 @@ class Library:
         library = ctypes.CDLL(str(path))
         pointer, count, small = ctypes.c_void_p, ctypes.c_int64, ctypes.c_int
         self.lanes = ctypes.c_int32.in_dll(library, "lanes").value
-        self.multiply_as = library.multiply
-        self.multiply_as.argtypes = [*[pointer] * 7, count, count, *[small] * 4]
-        self.look_up = library.look_up
-        self.look_up.argtypes = [*[pointer] * 5, count]
+        library.multiply.argtypes = [*[pointer] * 7, count, count, *[small] * 4]
+        library.look_up.argtypes = [*[pointer] * 5, count]
+        self.multiply_as, self.look_up = taped(library.multiply), taped(library.look_up)
 
     def multiply(
         self,

@@ -73,6 +73,9 @@ class HeldModel:
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             if (graphs := getattr(runner, "cudagraph_manager", None)) is not None:
                 stack.enter_context(replaced(graphs, "_graphs_captured", False))
+            if (replay := getattr(runner, "replay", None)) is not None:
+                replay.forget()  # the CPU's counterpart of graphs
+                stack.callback(replay.forget)
             yield
 
     def drop_compiled(self) -> bool:

@@ -126,6 +126,8 @@ def test_a_rare_word_is_cured_while_serving(checkpoints, tensor, flags):
             "structured_outputs": {"regex": "[ab]{60}"},
         }
         sampled = server.complete(HEALTHY, 60, ignore_eos=True, **seeded).token_ids
+        # So the cure has recorded steps to outdate.
+        assert "Using replay" in server.log or {"-tp", "-pp", "-cc.mode=3"} & {*flags}
         options = {"logprobs": 0, "ignore_eos": True}
         with ThreadPoolExecutor() as pool:
             beside = pool.submit(server.complete_together, neighbours, 100, **options)

@@ -37,6 +37,16 @@ class Faults:
 
             self._patch(layer.impl, "forward", leak)
 
+    def probe_jitter_attention(self):
+        """It rounds differently each time."""
+        for layer in self._attention_layers():
+
+            def jitter(*args, attend=layer.impl.forward, output, **kwargs):
+                attend(*args, output=output, **kwargs)
+                output *= 1 + 1e-6 * torch.randn_like(output)
+
+            self._patch(layer.impl, "forward", jitter)
+
     def probe_use_textbook_tanh(self):
         def tanh_(x):
             return x.copy_(((2 * x).exp() - 1) / ((2 * x).exp() + 1))

@@ -1,0 +1,1 @@
+"""Repeats a small step's kernel calls without the model's Python, as CUDA graphs do."""

@@ -1,0 +1,165 @@
+"""Which of a model's steps are recorded, and when the recordings go out of date.
+
+As with vLLM's piecewise CUDA graphs, a recording serves every step with that number of
+tokens, and attention is left out of it.
+"""
+
+import sys
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils.hooks import RemovableHandle
+from vllm.config import VllmConfig
+from vllm.model_executor.layers.attention.attention import (
+    Attention,
+    get_attention_context,
+)
+
+from cpu_plugin.replay.tape import Tape
+from platform_plugins.kernel_choice import log_choice
+from platform_plugins.mixing import replaced
+
+# Past this, the arithmetic hides the Python.
+MAX_TOKENS = 32
+MAX_BYTES = 256 << 20
+# Recording and checking cost about what this many replays save.
+STEPS_BEFORE_RECORDING = 8
+_JOB = "small steps"
+
+Inputs = dict[str, torch.Tensor | None]
+
+
+@dataclass
+class Recording:
+    tape: Tape
+    inputs: dict[str, torch.Tensor]
+    output: torch.Tensor
+    checked: bool = False
+
+    def play(self, inputs: Inputs) -> torch.Tensor | None:
+        for name, tensor in self.inputs.items():
+            tensor.copy_(inputs[name])  # type: ignore[arg-type]
+        return self.output.clone() if self.tape.play() else None
+
+
+class Replay:
+    def __init__(self, vllm_config: VllmConfig) -> None:
+        self._layers = vllm_config.compilation_config.static_forward_context
+        self._recordings: dict[Hashable, Recording] = {}
+        self._seen: Counter[Hashable] = Counter()
+        self._num_hooks = RemovableHandle.next_id
+        self._ruled_out = _obstacle(vllm_config)
+        self._stopped = False
+        if self._ruled_out:
+            self._stop(self._ruled_out)
+
+    def forget(self) -> None:
+        """Call it when the model may change."""
+        self._recordings.clear()
+        self._seen.clear()
+        self._stopped = bool(self._ruled_out)
+
+    @contextmanager
+    def stepping(self, model: torch.nn.Module) -> Iterator[None]:
+        with replaced(model, "forward", partial(self._forward, model.forward)):
+            yield
+
+    def _forward(self, forward: Callable[..., Any], **inputs: Any) -> Any:
+        if self._num_hooks != RemovableHandle.next_id:
+            self._num_hooks = RemovableHandle.next_id
+            self.forget()
+        if self._stopped or (shapes := _shapes(inputs)) is None:
+            return forward(**inputs)
+        if (recording := self._recordings.get(shapes)) is None:
+            self._seen[shapes] += 1
+            if self._seen[shapes] > STEPS_BEFORE_RECORDING and self._can_record():
+                return self._record(forward, inputs, shapes)
+            return forward(**inputs)
+        if (played := recording.play(inputs)) is None:
+            return forward(**inputs)  # which raises the error by its name
+        if recording.checked:
+            return played
+        # Running twice only writes the same slots of the cache again.
+        output = forward(**inputs)
+        if torch.equal(played.view(torch.uint8), output.contiguous().view(torch.uint8)):
+            recording.checked = True
+            log_choice(_JOB, "replay", "it matches the model bit for bit")
+        else:
+            self._stop("a replay differed from the model")
+        return output
+
+    def _can_record(self) -> bool:
+        kept = sum(recording.tape.num_bytes for recording in self._recordings.values())
+        return kept < MAX_BYTES and sys.getprofile() is None
+
+    def _record(
+        self, forward: Callable[..., Any], inputs: Inputs, shapes: Hashable
+    ) -> Any:
+        tape = Tape()
+        copies = {name: x.clone() for name, x in inputs.items() if x is not None}
+        with ExitStack() as stack:
+            for layer in self._layers.values():
+                attend = partial(_attend_whole, tape, layer.impl.forward)
+                stack.enter_context(replaced(layer.impl, "forward", attend))
+            with tape.recording():
+                output = forward(**inputs | copies)
+        if tape.flaw or not isinstance(output, torch.Tensor):
+            self._stop(tape.flaw or "it has several outputs")
+            return output
+        self._recordings[shapes] = Recording(tape, copies, output)
+        return output.clone()
+
+    def _stop(self, why: str) -> None:
+        self._stopped = True
+        self._recordings.clear()
+        log_choice(_JOB, "the model's own code", why)
+
+
+def _attend_whole(
+    tape: Tape,
+    forward: Callable[..., Any],
+    layer: Attention,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    *_cache_and_step: Any,
+    **outputs: Any,
+) -> None:
+    def attend() -> None:
+        step, _, kv_cache, _ = get_attention_context(layer.layer_name)
+        forward(layer, query, key, value, kv_cache, step, **outputs)
+
+    tape.call_whole(attend)
+
+
+def _shapes(inputs: dict[str, Any]) -> Hashable | None:
+    """None for a step that is not to be recorded."""
+    given = {name: x for name, x in inputs.items() if x is not None}
+    if not all(isinstance(x, torch.Tensor) for x in given.values()):
+        return None
+    if given["positions"].shape[-1] > MAX_TOKENS:
+        return None
+    return tuple((name, x.shape, x.dtype) for name, x in given.items())
+
+
+def _obstacle(config: VllmConfig) -> str | None:
+    layers = config.compilation_config.static_forward_context.values()
+    reasons = {
+        "--enforce-eager asks for it": config.model_config.enforce_eager,
+        "torch.compile is on": config.compilation_config.mode,
+        "it generates no tokens": config.model_config.runner_type != "generate",
+        "it is split among workers": config.parallel_config.world_size > 1,
+        "its LoRA adapters change between steps": config.lora_config,
+        "its weights change between steps": config.weight_transfer_config,
+        "it has experts, recurrent state or a separate cache write": not all(
+            isinstance(layer, Attention)
+            and layer.attn_backend.forward_includes_kv_cache_update
+            for layer in layers
+        ),
+    }
+    return next((reason for reason, holds in reasons.items() if holds), None)
