@@ -34,6 +34,11 @@ _OPERATORS = {
     *("linear", "matmul", "_linear_pointwise", "linear_dynamic_fp16", "layer_norm"),
     *("gelu", "gelu_new", "gelu_fast", "gelu_quick"),
 }
+# Every layer has these, and `out=` spares them an allocation and a copy.
+_WRITES_DIRECTLY: dict[object, Callable[..., object]] = {
+    torch.ops.aten.add.Tensor: torch.add,
+    torch.ops.aten.mul.Tensor: torch.mul,
+}
 
 _recording: "Tape | None" = None
 
@@ -96,7 +101,10 @@ class Tape(TorchDispatchMode):
             self._calls.append(partial(_in_place, call))
         elif isinstance(result, torch.Tensor) and (known or name in _ALLOCATIONS):
             self.num_bytes += result.nbytes
-            if known:
+            if direct := _WRITES_DIRECTLY.get(operator):
+                call = partial(direct, *call.args, **call.keywords, out=result)
+                self._calls.append(partial(_in_place, call))
+            elif known:
                 self._calls.append(partial(_into, result, call))
         else:
             self._spoil(f"it calls {operator}")
