@@ -54,7 +54,7 @@ class CpuWorker(TritonlessWorker):
             setattr(self, name, partial(self._edit, getattr(self, name)))
 
     def execute_model(self, *args: Any, **kwargs: Any) -> Any:
-        with self.model_runner.replay.stepping(self.model_runner.model):
+        with self.model_runner.replay.stepping(self.model_runner):
             return super().execute_model(*args, **kwargs)
 
     def determine_available_memory(self) -> int:

@@ -1,1 +1,1 @@
-"""Repeats a small step's kernel calls without the model's Python, as CUDA graphs do."""
+"""Repeats a decode step's kernel calls with no model code, as CUDA graphs do."""

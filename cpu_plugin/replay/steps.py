@@ -1,7 +1,7 @@
 """Which of a model's steps are recorded, and when the recordings go out of date.
 
-As with vLLM's piecewise CUDA graphs, a recording serves every step with that number of
-tokens, and attention is left out of it.
+As with vLLM's full CUDA graphs, a recording serves the steps of one size that read no
+prompt: for those, vLLM's models promise one path. Attention is left out of it.
 """
 
 import sys
@@ -19,6 +19,8 @@ from vllm.model_executor.layers.attention.attention import (
     Attention,
     get_attention_context,
 )
+from vllm.v1.worker.gpu.input_batch import InputBatch
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from cpu_plugin.replay.tape import Tape
 from platform_plugins.kernel_choice import log_choice
@@ -29,7 +31,7 @@ MAX_TOKENS = 32
 MAX_BYTES = 256 << 20
 # Recording and checking cost about what this many replays save.
 STEPS_BEFORE_RECORDING = 8
-_JOB = "small steps"
+_JOB = "decode steps"
 
 Inputs = dict[str, torch.Tensor | None]
 
@@ -54,7 +56,7 @@ class Replay:
         self._seen: Counter[Hashable] = Counter()
         self._num_hooks = RemovableHandle.next_id
         self._ruled_out = _obstacle(vllm_config)
-        self._stopped = False
+        self._stopped = self._decoding = False
         if self._ruled_out:
             self._stop(self._ruled_out)
 
@@ -65,15 +67,28 @@ class Replay:
         self._stopped = bool(self._ruled_out)
 
     @contextmanager
-    def stepping(self, model: torch.nn.Module) -> Iterator[None]:
-        with replaced(model, "forward", partial(self._forward, model.forward)):
+    def stepping(self, runner: GPUModelRunner) -> Iterator[None]:
+        if self._ruled_out:
             yield
+            return
+        prepare = partial(self._prepare_inputs, runner.prepare_inputs)
+        forward = partial(self._forward, runner.model.forward)
+        with (
+            replaced(runner, "prepare_inputs", prepare),
+            replaced(runner.model, "forward", forward),
+        ):
+            yield
+
+    def _prepare_inputs(self, prepare: Callable[..., InputBatch], *args: Any) -> Any:
+        batch = prepare(*args)
+        self._decoding = not batch.has_prefill
+        return batch
 
     def _forward(self, forward: Callable[..., Any], **inputs: Any) -> Any:
         if self._num_hooks != RemovableHandle.next_id:
             self._num_hooks = RemovableHandle.next_id
             self.forget()
-        if self._stopped or (shapes := _shapes(inputs)) is None:
+        if self._stopped or not self._decoding or (shapes := _shapes(inputs)) is None:
             return forward(**inputs)
         if (recording := self._recordings.get(shapes)) is None:
             self._seen[shapes] += 1

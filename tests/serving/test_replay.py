@@ -1,4 +1,4 @@
-"""The CPU replays small steps, and stops wherever the model's Python matters."""
+"""The CPU replays decode steps, and stops wherever the model's Python matters."""
 
 import pytest
 import requests
@@ -10,7 +10,7 @@ from tests.support.server import PROBE, Server
 
 full = pytest.mark.full
 PROMPTS = [random_prompt(length, seed=length) for length in (5, 30, 70)]
-REPLAYS = "Using replay for small steps"
+REPLAYS = "Using replay for decode steps"
 LONG = {"max_tokens": 60, "logprobs": 0, "ignore_eos": True}
 
 
@@ -83,4 +83,4 @@ def test_a_rotation_that_depends_on_the_length_is_not_replayed(checkpoints):
     model = checkpoints.save("dynamic-rope", build)
     with Server(model, "--dtype", "float32") as server:
         assert_greedy(model, server.complete(PROMPTS[1], **LONG), "float32")
-        assert "Using the model's own code for small steps: it calls" in server.log
+        assert "Using the model's own code for decode steps: it calls" in server.log
