@@ -12,8 +12,9 @@ serve: .venv/installed
 test: lint
 	ci/test -m "not full"
 
-test-full: lint
+test-full: lint .venv/oldest/installed
 	ci/test
+	VENV=.venv/oldest ci/test
 
 lint: .venv/installed
 	ci/lint
@@ -26,4 +27,8 @@ soak: .venv/installed
 
 .venv/installed: pyproject.toml ci/install
 	ci/install
+	touch $@
+
+.venv/oldest/installed: .venv/installed
+	ci/install oldest
 	touch $@

@@ -44,6 +44,10 @@ def _driver_cuda_major() -> int | None:
 
     The call does not initialise CUDA, so vLLM can still fork.
     """
+    from vllm import envs
+
+    if envs.VLLM_ENABLE_CUDA_COMPATIBILITY:
+        return None  # vLLM's workers will load a newer libcuda than this process would
     try:
         library = ctypes.CDLL("libcuda.so.1")
     except OSError:

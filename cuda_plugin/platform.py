@@ -1,22 +1,47 @@
 """vLLM's CUDA platform, with the guards and the fp32 reductions."""
 
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from vllm import envs
 from vllm.platforms.cuda import CudaPlatform
 
 from cuda_plugin.chips import find_chip
 from platform_plugins.engine.gpu import GpuPlatform
 from platform_plugins.hardware import Chip
 
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
 
 class CudaPluginPlatform(GpuPlatform, CudaPlatform):
-    # Not FLASHINFER, whose split-KV partials have the output's type.
     stock_fp32_attention = (
         "FLASH_ATTN",
         "TRITON_ATTN",
         "TRITON_MLA",
         "FLEX_ATTENTION",
     )
+    stock_fp32_gemms = (
+        *GpuPlatform.stock_fp32_gemms,
+        "(Batched)?(Marlin|Humming)",
+        "Machete",
+        "Cutlass(W4A8|Int8|Fp8Block)",
+    )
 
     @classmethod
     def chip(cls) -> Chip:
         capability = cls.get_device_capability()
-        return find_chip(capability.to_int() if capability else 0)
+        chip = find_chip(capability.to_int() if capability else 0)
+        switches = {
+            "(Batched)?Humming": envs.VLLM_HUMMING_USE_F16_ACCUM,
+            "Marlin.*LinearKernel": envs.VLLM_MARLIN_USE_ATOMIC_ADD,
+        }
+        by_request = [pattern for pattern, is_on in switches.items() if is_on]
+        return replace(chip, narrow_kernels=(*chip.narrow_kernels, *by_request))
+
+    @classmethod
+    def close_gemm_holes(cls, vllm_config: "VllmConfig") -> None:
+        from cuda_plugin.humming import forbid_stream_k
+
+        super().close_gemm_holes(vllm_config)
+        forbid_stream_k()

@@ -4,6 +4,7 @@ A declaration names its classes as strings, so reading it imports neither torch 
 vLLM: every vLLM process reads all of them, whatever the machine.
 """
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import Enum
@@ -61,8 +62,13 @@ class Chip:
     cards: str
     bfloat16: bool = True
     """Whether it has instructions for bfloat16."""
-    narrow_gemms: tuple[str, ...] = ()
-    """vLLM's quantized kernels that sum in 16 bits on it."""
+    narrow_kernels: tuple[str, ...] = ()
+    """Patterns for vLLM's matmuls and attention that keep 16-bit sums on it."""
+    gemm_order: tuple[str, ...] = ()
+    """Patterns for some of vLLM's quantized kernels, the fastest safe one first."""
+
+    def is_narrow(self, kernel: str) -> bool:
+        return any(re.match(pattern, kernel) for pattern in self.narrow_kernels)
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from rocm_plugin.chips import find_chip
 
 
 class RocmPluginPlatform(GpuPlatform, RocmPlatform):
-    # Not ROCM_ATTN, whose split-KV partials have the query's type.
-    stock_fp32_attention = ("TRITON_ATTN", "TRITON_MLA")
+    stock_fp32_attention = ("TRITON_ATTN", "TRITON_MLA", "ROCM_ATTN", "ROCM_RDNA_ATTN")
+    stock_fp32_gemms = (*GpuPlatform.stock_fp32_gemms, "RDNA", "TorchW8A16")
 
     @classmethod
     def chip(cls) -> Chip:

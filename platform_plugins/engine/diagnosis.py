@@ -45,7 +45,8 @@ class Diagnostician:
             return int(self.batch.num_tokens_after_padding)
 
         self.batch = None
-        with self._model.uncompiled(), record(self._model.layers, num_rows) as calls:
+        model = self._model
+        with model.step_cache.bypass(), record(model.layers, num_rows) as calls:
             yield
         if (batch := self.batch) is None:
             return

@@ -4,7 +4,6 @@ import json
 import random
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.tokenizers import cached_tokenizer_from_config
 
+from platform_plugins.engine.float16 import refuse_float16
 from platform_plugins.engine.held_model import HeldModel
 from platform_plugins.engine.hybrid import has_gated_delta_layers
 from platform_plugins.guards.headroom import calibration
@@ -24,8 +24,6 @@ from platform_plugins.log import get_logger
 from platform_plugins.options import OptionError, read_options
 
 logger = get_logger(__name__)
-
-_IN_CODE = "headroom_in_compiled_code"
 
 
 class HeadroomGuard:
@@ -42,6 +40,12 @@ class HeadroomGuard:
 
     def start(self) -> None:
         """Call it before anything is compiled."""
+        self._plan_at_load()
+        if self.obstacle:
+            refuse_float16(self._config.model_config, self.obstacle)
+        self._model.step_cache.build_for(self._constants())
+
+    def _plan_at_load(self) -> None:
         given = self._options.headroom_shifts
         if self.obstacle and given and self._options.runs("headroom"):
             raise OptionError(f"--headroom-factors cannot apply: {self.obstacle}.")
@@ -75,7 +79,7 @@ class HeadroomGuard:
             calibration_tokens(self._config),
             # A quantized cache has a range and scales of its own.
             move_cache=cache_dtype in ("auto", "float16"),
-            barred=_barred_sites(self._config, self._model.module),
+            barred=_barred_sites(self._config),
         )
 
     def widen(self, bad: Peak) -> bool:
@@ -84,7 +88,6 @@ class HeadroomGuard:
             raise NoHeadroom(self.obstacle or "headroom is off")
         if self._options.headroom_shifts:
             raise NoHeadroom("--headroom-factors fixes the factors")
-        baked = keeper.baked
         try:
             keeper.widen(bad)
         except NoHeadroom:
@@ -94,34 +97,32 @@ class HeadroomGuard:
                 "Headroom could not check a wider plan, and keeps the old."
             )
             raise NoHeadroom("its check of a wider plan failed to run") from error
-        keeper.fold()
-        outdated = any(map(any, self._model.gather(keeper.baked != baked)))
-        if outdated and self._model.drop_compiled():
-            logger.warning(
-                "Compiled code and graphs hold the old factors, so the model now runs "
-                "without them. Restart with the new factors to get their speed back."
-            )
+        self._model.step_cache.invalidate(self._constants())
         logger.warning("Headroom is widened. %s", _as_flag(keeper.plan))
         return keeper.moves_cache(bad.site or "")
 
+    @torch.inference_mode()
+    def settle(self) -> Iterator[None]:
+        """Folds the plan into the weights, and gets the model's speed back."""
+        if self.keeper is None:
+            return
+        if self._lifted is not None:
+            self.keeper.apply(self._lifted)
+            self._lifted = None
+        self.keeper.fold()
+        self._model.step_cache.invalidate(self._constants())
+        yield from self._model.step_cache.recapture()
+
+    @torch.inference_mode()
     def lift(self) -> None:
         """Puts the checkpoint's own weights back, until `reapply`."""
-        if self.keeper is not None and self._lifted is None:
+        if self.keeper is not None and self.keeper.plan:
             self._lifted = self.keeper.restore()
 
     def reapply(self) -> None:
-        if self.keeper is None or self._lifted is None:
-            return
-        plan, self._lifted = self._lifted, None
-        self.keeper.refold(plan)
-
-    @contextmanager
-    def lifted(self) -> Iterator[None]:
-        self.lift()
-        try:
-            yield
-        finally:
-            self.reapply()
+        if self._lifted is not None:
+            for _ in self.settle():
+                pass
 
     def refuse_saving(self) -> None:
         if self.keeper is not None and self.keeper.plan:
@@ -142,8 +143,11 @@ class HeadroomGuard:
         else:
             keeper.fold()
             logger.warning("Headroom rescales the model. %s", _as_flag(keeper.plan))
-            # vLLM compiles with no guards, and keys its disk cache on this dictionary.
-            self._config.additional_config[_IN_CODE] = repr(keeper.baked)
+
+    def _constants(self) -> object:
+        """What compiled code holds of the plan, on every rank."""
+        baked = self.keeper.baked if self.keeper else []
+        return self._model.gather([(i, x) for i, x in enumerate(baked) if x])
 
 
 def calibration_tokens(vllm_config: VllmConfig) -> list[int]:
@@ -177,9 +181,6 @@ def _why_skipped(vllm_config: VllmConfig) -> str | None:
         "the weights are shared with other processes": "ipc" in load_format,
         "the weights are offloaded": _offloads(vllm_config.offload_config),
         "a KV connector shares the cache": vllm_config.kv_transfer_config,
-        "additional_config is not a dictionary": not isinstance(
-            vllm_config.additional_config, dict
-        ),
     }
     if reason := next((reason for reason, holds in reasons.items() if holds), None):
         return reason
@@ -217,13 +218,25 @@ def _offloads(config: Any) -> bool:
     return bool(config.uva.cpu_offload_gb or config.prefetch.offload_group_size)
 
 
-def _barred_sites(vllm_config: VllmConfig, model: torch.nn.Module) -> dict[str, str]:
+def _barred_sites(vllm_config: VllmConfig) -> dict[str, str]:
     barred = {}
     speculation = vllm_config.speculative_config
     if speculation is not None and speculation.uses_target_hidden_states:
         barred[STREAM] = "the draft model reads it"
-    if getattr(model, "use_deepstack", False):
+    model = vllm_config.model_config
+    if model.supports_multimodal_inputs and _has_deepstack(model.hf_config.to_dict()):
         barred[STREAM] = "image features join it between the layers"
     if vllm_config.lora_config is not None:
         barred["inner"] = "LoRA adapters add to the experts' projections"
     return barred
+
+
+def _has_deepstack(config: dict[str, Any]) -> bool:
+    """Qwen3.5 has the setting too, with no layers in it."""
+    return any(
+        _has_deepstack(value)
+        if isinstance(value, dict)
+        else "deepstack" in key and value
+        for key, value in config.items()
+        if isinstance(key, str)
+    )

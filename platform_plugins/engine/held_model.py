@@ -1,7 +1,6 @@
 """The model in a runner, for the guards that run it outside vLLM's steps."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -13,8 +12,8 @@ from vllm.model_executor.models.interfaces import supports_multimodal
 from vllm.sequence import IntermediateTensors
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
+from platform_plugins.engine.step_cache import StepCache
 from platform_plugins.guards.tracing import Layer, find_layers
-from platform_plugins.mixing import replaced
 
 T = TypeVar("T")
 
@@ -27,7 +26,7 @@ class HeldModel:
         self.hidden_size = runner.model_config.get_hidden_size()
         self.is_first_stage = runner.is_first_pp_rank
         self.is_last_stage = runner.is_last_pp_rank
-        self._dropped: ExitStack | None = None
+        self.step_cache = StepCache(runner)
 
     @cached_property
     def layers(self) -> Sequence[Layer]:
@@ -61,32 +60,6 @@ class HeldModel:
     def agree(self, verdict: bool) -> bool:
         return all(_gather(get_tp_group(), verdict))
 
-    @contextmanager
-    def uncompiled(self) -> Iterator[None]:
-        """Steps inside use neither compiled code nor captured graphs."""
-        runner = self._runner
-        with ExitStack() as stack:
-            for module in self.module.modules():
-                if "do_not_compile" in vars(module):
-                    stack.enter_context(replaced(module, "do_not_compile", True))
-            if runner.compilation_config.mode:  # vLLM also compiles single layers
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
-            if (graphs := getattr(runner, "cudagraph_manager", None)) is not None:
-                stack.enter_context(replaced(graphs, "_graphs_captured", False))
-            if (replay := getattr(runner, "replay", None)) is not None:
-                replay.forget()  # the CPU's counterpart of graphs
-                stack.callback(replay.forget)
-            yield
-
-    def drop_compiled(self) -> bool:
-        """Runs uncompiled from now on. Returns whether that is a change."""
-        config = self._runner.compilation_config
-        if self._dropped is not None or not (config.mode or config.cudagraph_mode):
-            return False
-        self._dropped = ExitStack()
-        self._dropped.enter_context(self.uncompiled())
-        return True
-
     @torch.inference_mode()
     def _run(self, tokens: Sequence[int], received: Any) -> Any:
         runner, count = self._runner, len(tokens)
@@ -97,7 +70,7 @@ class HeldModel:
             runner._set_active_loras((0,), (0,) * count, set())
         ids = torch.tensor(tokens, dtype=torch.int32, device=runner.device)
         with (
-            self.uncompiled(),
+            self.step_cache.bypass(),
             set_current_vllm_config(runner.vllm_config),
             set_forward_context(None, runner.vllm_config, num_tokens=count),
         ):

@@ -97,7 +97,6 @@ class PluginPlatform(Platform):
         from platform_plugins.engine.reductions import widen_all_reduce
 
         reductions = cls.reductions(vllm_config)
-        logger.info("Summing in fp32: %s.", reductions)
         if "allreduce" in reductions:
             widen_all_reduce()
         if "logits" in reductions:
@@ -109,6 +108,17 @@ class PluginPlatform(Platform):
         if not cls.has_stock_gemms:
             quantization.register_float_experts()
             quantization.require_every_tensor(vllm_config)
+
+    @classmethod
+    def sums_in_fp32(cls, kernel: str) -> bool | None:
+        """Of a kernel as vLLM names it, under `--fp32-reduce`. None is not known."""
+        return True
+
+    @classmethod
+    def report_sums(cls, vllm_config: "VllmConfig", model: Any) -> None:
+        from platform_plugins.engine.reductions import report_sums
+
+        report_sums(model, cls.reductions(vllm_config), cls.sums_in_fp32)
 
     @classmethod
     def row_scan(cls) -> "RowScan":

@@ -8,7 +8,6 @@ from vllm.config import VllmConfig
 from vllm.transformers_utils import config as hf_configs
 from vllm.transformers_utils.repo_utils import file_or_path_exists, get_hf_file_bytes
 
-from platform_plugins.hardware import Chip
 from platform_plugins.quantization.files import refuse_damaged_files
 from platform_plugins.quantization.settings import (
     SETTINGS_FILES,
@@ -93,14 +92,6 @@ def register_float_experts() -> None:
     from platform_plugins.quantization.experts import FloatExpertsMethod
 
     UnquantizedFusedMoEMethod.register_oot(FloatExpertsMethod)
-
-
-def demote_narrow_gemms(chip: Chip) -> None:
-    """Last, not removed: a format that we do not read may have no other kernel."""
-    from vllm.model_executor.kernels.linear import _POSSIBLE_KERNELS
-
-    for kernels in _POSSIBLE_KERNELS.values():
-        kernels.sort(key=lambda kernel: kernel.__name__ in chip.narrow_gemms)
 
 
 def require_every_tensor(vllm_config: VllmConfig) -> None:

@@ -1,5 +1,6 @@
 """The fp32 reductions that work the same way on every platform."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,10 +9,16 @@ from vllm.distributed.device_communicators.base_device_communicator import (
     DeviceCommunicatorBase,
 )
 from vllm.distributed.parallel_state import get_tp_group
+from vllm.model_executor.layers.attention import MMEncoderAttention
+from vllm.model_executor.layers.mamba.abstract import MambaBase
+from vllm.model_inspection import collect_layer_backends
 
+from platform_plugins.log import get_logger
 from platform_plugins.mixing import mix_into
 from platform_plugins.options import OptionError
 from platform_plugins.reductions import Reductions
+
+logger = get_logger(__name__)
 
 
 def configure_reductions(vllm_config: VllmConfig, reductions: Reductions) -> None:
@@ -45,6 +52,32 @@ def _widen_state(vllm_config: VllmConfig, asked: bool) -> None:
         raise OptionError(
             f"--fp32-reduce state contradicts --mamba-ssm-cache-dtype {chosen}."
         )
+
+
+def report_sums(
+    model: Any, reductions: Reductions, in_fp32: Callable[[str], bool | None]
+) -> None:
+    """Logs a reduction only if it holds for every layer that was built."""
+    short = set()
+    for layers in collect_layer_backends(model):
+        name = "attention" if layers.kind == "attention" else "gemm"
+        module = model.get_submodule(layers.modules[0])
+        if isinstance(module, MambaBase | MMEncoderAttention):
+            continue  # `state` covers the first, and the second has no split KV
+        if name not in reductions or (verdict := in_fp32(layers.backend)):
+            continue
+        short.add(name)
+        where = f"{layers.backend}, which runs {layers.modules[0]} and its like,"
+        if verdict is None:
+            logger.info("%s has sums that we have not audited.", where)
+        elif name in reductions.asked:
+            raise OptionError(
+                f"--fp32-reduce {name} cannot be honoured: {where} sums in 16 bits."
+            )
+        else:
+            logger.warning("%s sums in 16 bits on this chip.", where)
+    held = Reductions(reductions.asked - short, reductions.automatic - short)
+    logger.info("Summing in fp32: %s.", held)
 
 
 def widen_all_reduce() -> None:

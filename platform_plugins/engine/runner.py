@@ -1,10 +1,12 @@
 """The guards' part in vLLM's model runner."""
 
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import vllm.envs
 from vllm.model_executor.layers.mamba.abstract import MambaBase
+from vllm.platforms import current_platform
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT
 from vllm.v1.worker.gpu.input_batch import InputBatch
@@ -13,6 +15,7 @@ from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu_worker import Worker
 
 from platform_plugins.engine.diagnosis import Diagnostician, ReportingOutput
+from platform_plugins.engine.float16 import refuse_float16
 from platform_plugins.engine.headroom import HeadroomGuard
 from platform_plugins.engine.held_model import HeldModel
 from platform_plugins.engine.preflight import preflight
@@ -38,6 +41,7 @@ def guard_runner(worker: Any) -> None:
             "The guards are off: %s does not use vLLM's GPU model runner.",
             type(worker).__name__,
         )
+        refuse_float16(worker.vllm_config.model_config, "the guards are off")
 
 
 class GuardedRunner(GPUModelRunner):
@@ -45,9 +49,12 @@ class GuardedRunner(GPUModelRunner):
         options = read_options(self.vllm_config.additional_config)
         with preflight(options) as findings:
             super().load_model(*args, **kwargs)
+        current_platform.report_sums(self.vllm_config, self.get_model())
         model = HeldModel(self)
         self.headroom = HeadroomGuard(self.vllm_config, model)
         self.headroom.start()
+        self._step_cache = model.step_cache
+        self._settling: Iterator[None] | None = None
         self._diagnostician = Diagnostician(model, self.headroom)
         self._report = Report(
             preflight_findings=len(findings), headroom_sites=len(self.headroom.planned)
@@ -72,6 +79,12 @@ class GuardedRunner(GPUModelRunner):
         report, self._report = self._report, Report()
         for request_id in orders.diagnose:
             report.diagnoses[request_id] = self._diagnostician.diagnose(request_id)
+        if orders.settle:
+            self._settling = self._settling or self.headroom.settle()
+            if next(self._settling, "done") == "done":
+                self._settling = None
+        report.settling = self._settling is not None
+        report.uncompiled = self._step_cache.is_stale
         return ReportingOutput.of(output or EMPTY_MODEL_RUNNER_OUTPUT, report)
 
     def prepare_inputs(self, *args: Any, **kwargs: Any) -> InputBatch:
@@ -98,9 +111,8 @@ class GuardedRunner(GPUModelRunner):
             )
 
     def update_requests(self, scheduler_output: SchedulerOutput) -> None:
-        # vLLM prepares this only for models that always zero their new blocks.
-        if scheduler_output.new_block_ids_to_zero and self.kv_block_zeroer is None:
-            self._init_kv_zero_meta()
+        if self.kv_block_zeroer is None:  # which the worker has logged
+            scheduler_output.new_block_ids_to_zero = None
         super().update_requests(scheduler_output)
 
     def _sentinel_obstacle(self) -> str | None:

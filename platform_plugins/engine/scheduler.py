@@ -3,6 +3,7 @@
 import time
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -20,6 +21,7 @@ from platform_plugins.engine.faults import faults_in
 from platform_plugins.engine.runaway import RunawayScheduler
 from platform_plugins.guards.recovery import (
     MODEL_FAULT,
+    SECONDS_BEFORE_SETTLING,
     Hopeless,
     Orders,
     Report,
@@ -52,30 +54,58 @@ class GuardedScheduler(RunawayScheduler):
         # The first report brings the counts of what the guards did at load.
         self._wants_report = self._options.guards != "off"
         self._awaits_report = False
+        self._settle_by: float | None = None
+        self._uncompiled = False
+
+    def has_requests(self) -> bool:
+        return super().has_requests() or self._should_settle()
 
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
-        diagnose = None
-        if self._wants_report or self._awaits_report:
+        diagnose, settle = None, self._should_settle()
+        traced = self._traced()
+        step = partial(super().schedule, *args, **kwargs)
+        if self._wants_report or self._awaits_report or settle:
             # A cure can outdate the cache, so no token may follow it before its report.
             with replaced(self, "_pause_state", PauseState.PAUSED_ALL):
-                output = super().schedule(*args, **kwargs)
+                output = step()
             if not self._awaits_report:
                 diagnose = tuple(self._undiagnosed)
                 self._wants_report, self._awaits_report = False, True
+        elif traced or self._uncompiled:
+            with replaced(self, "max_num_scheduled_tokens", self._uncompiled_budget()):
+                output = step()
         else:
-            output = super().schedule(*args, **kwargs)
-        trace = frozenset(
-            request.request_id
-            for request, retries in self._retries.items()
-            if request.num_tokens < retries.traced_until
-            and request.request_id in output.num_scheduled_tokens
-        )
+            output = step()
+        trace = traced.intersection(output.num_scheduled_tokens) if traced else traced
         if dirty := frozenset(self._scrubber.take()):
             fresh = output.new_block_ids_to_zero or ()
             output.new_block_ids_to_zero = sorted(dirty.union(fresh))
         if trace or dirty or diagnose is not None:
-            setattr(output, ORDERS, Orders(trace, dirty, diagnose))
+            setattr(output, ORDERS, Orders(trace, dirty, diagnose, settle))
         return output
+
+    def _traced(self) -> frozenset[str]:
+        return frozenset(
+            request.request_id
+            for request, retries in self._retries.items()
+            if request.num_tokens < retries.traced_until and not request.is_finished()
+        )
+
+    def _uncompiled_budget(self) -> int:
+        """vLLM leaves memory for a compiled step, and an uncompiled one takes more."""
+        config, whole = self.scheduler_config, self.max_num_scheduled_tokens
+        if not config.enable_chunked_prefill or config.disable_chunked_mm_input:
+            return whole
+        # A hybrid model's prompt advances by whole blocks.
+        return min(whole, max(whole // 2, self.block_size))
+
+    def _should_settle(self) -> bool:
+        if self._settle_by is None or self.pause_state != PauseState.UNPAUSED:
+            return False
+        is_due = (
+            time.monotonic() >= self._settle_by or not self.has_unfinished_requests()
+        )
+        return is_due and not self._traced()
 
     def update_from_output(
         self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
@@ -95,6 +125,9 @@ class GuardedScheduler(RunawayScheduler):
         if orders.diagnose is not None:
             # A worker that has no guards answers with no report.
             report = getattr(model_runner_output, "report", Report())
+            self._uncompiled = report.uncompiled
+            if orders.settle:
+                self._settle_by = 0 if report.settling else None
             failures += self._take_report(report, orders.diagnose)
         errors = [(r.client_index, self._fail(r, fault)) for r, fault in failures]
 
@@ -170,6 +203,8 @@ class GuardedScheduler(RunawayScheduler):
             fault = replace(self._undiagnosed.pop(request_id), diagnosis=diagnosis)
             counts.add(metrics.TRACED)
             counts.add(metrics.RESCALED, "request", diagnosis.widened)
+            if diagnosis.widened:
+                self._settle_by = time.monotonic() + SECONDS_BEFORE_SETTLING
             request = self.requests.get(request_id)
             if request is None or request.is_finished():  # its client has left
                 continue

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from platform_plugins.engine.compat import is_unset
 from platform_plugins.engine.hybrid import (
     has_gated_delta_layers,
     register_gated_delta_layers,
@@ -26,7 +27,7 @@ class TritonlessPlatform(PluginPlatform):
 
         super().apply_config_platform_defaults(vllm_config)
         compilation = vllm_config.compilation_config
-        if compilation.mode is None:
+        if is_unset(compilation.mode):
             # Without Triton, compiling needs a C++ compiler and takes minutes.
             compilation.mode = CompilationMode.NONE
         compilation.cudagraph_mode = CUDAGraphMode.NONE

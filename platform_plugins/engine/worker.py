@@ -1,22 +1,68 @@
-"""Weights enter and leave a worker as the checkpoint has them, never rescaled."""
+"""The guards' part in vLLM's worker.
 
+Weights enter and leave it as the checkpoint has them. Headroom is lifted before
+anything may change them, and comes back before the next step.
+"""
+
+from collections.abc import Callable
+from functools import wraps
 from typing import Any
 
+from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.worker.gpu_worker import Worker
+
+from platform_plugins.log import get_logger
+
+logger = get_logger(__name__)
+
+
+def _lifting(name: str) -> Callable[..., Any]:
+    def method(self: "GuardedWorker", *args: Any, **kwargs: Any) -> Any:
+        # First, since a reload starts by swapping each layer's tensors for empty ones.
+        self.model_runner.headroom.lift()
+        return getattr(super(GuardedWorker, self), name)(*args, **kwargs)
+
+    return method
 
 
 class GuardedWorker(Worker):
-    def reload_weights(self, *args: Any, **kwargs: Any) -> None:
-        with self.model_runner.headroom.lifted():
-            super().reload_weights(*args, **kwargs)
+    reload_weights = _lifting("reload_weights")
+    start_weight_update = _lifting("start_weight_update")
+    update_weights = _lifting("update_weights")
+    finish_weight_update = _lifting("finish_weight_update")
+    sleep = _lifting("sleep")
 
-    def start_weight_update(self) -> None:
-        super().start_weight_update()
-        self.model_runner.headroom.lift()
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        super().load_model(*args, **kwargs)
+        # Training loops call the model's own method, from a worker extension.
+        model, headroom = self.model_runner.get_model(), self.model_runner.headroom
+        if headroom.keeper is not None and (
+            stock := getattr(model, "load_weights", None)
+        ):
 
-    def _end_weight_update(self, refresh: bool) -> None:
-        super()._end_weight_update(refresh)
-        self.model_runner.headroom.reapply()
+            @wraps(stock)
+            def load_weights(*args: Any, **kwargs: Any) -> Any:
+                headroom.lift()
+                return stock(*args, **kwargs)
+
+            model.load_weights = load_weights
+
+    def execute_model(
+        self, scheduler_output: SchedulerOutput, *args: Any, **kwargs: Any
+    ) -> Any:
+        if scheduler_output.total_num_scheduled_tokens:
+            self.model_runner.headroom.reapply()
+        return super().execute_model(scheduler_output, *args, **kwargs)
+
+    def initialize_from_config(self, *args: Any, **kwargs: Any) -> None:
+        super().initialize_from_config(*args, **kwargs)
+        # vLLM prepares this only for models that always zero their new blocks. Later
+        # would be too late: an extensible cache shrinks, and some views of it do not.
+        if self.model_runner.kv_block_zeroer is None:
+            try:
+                self.model_runner._init_kv_zero_meta()
+            except Exception:
+                logger.exception("Recovery cannot zero the blocks of this KV cache.")
 
     def save_sharded_state(self, *args: Any, **kwargs: Any) -> None:
         self.model_runner.headroom.refuse_saving()

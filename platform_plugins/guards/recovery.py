@@ -25,6 +25,8 @@ _TRACED_TOKENS = 8
 # A traced step is slow for every request in it.
 MAX_FRUITLESS_TRACES = 20
 _WINDOW_SECONDS = 60.0
+# Recompiling stops every request, so a widened model waits this long for a lull.
+SECONDS_BEFORE_SETTLING = 10.0
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,8 @@ class Orders:
     """Blocks whose recurrent states to zero. vLLM zeroes only keys and values."""
     diagnose: tuple[str, ...] | None = None
     """Asks for a `Report`. The step has no tokens."""
+    settle: bool = False
+    """With `diagnose`: make a widened model fast again."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,9 @@ class Diagnosis:
 @dataclass
 class Report:
     diagnoses: dict[str, Diagnosis] = field(default_factory=dict)
+    settling: bool = False
+    """No step may run until another `settle` has finished the work."""
+    uncompiled: bool = False
     # What the guards did at load, in the first report only.
     preflight_findings: int = 0
     headroom_sites: int = 0

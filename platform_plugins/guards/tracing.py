@@ -81,6 +81,8 @@ _ENTRANCES = {
     Kind.NORM: ["forward", "forward_fused", "forward_reduced"],
 }
 _LINEARS = (LinearBase, torch.nn.Linear)
+# Elements measured at a time: vLLM leaves no memory for a copy of a whole activation.
+_PIECE = 1 << 22
 
 
 def epsilon_name(module: torch.nn.Module) -> str | None:
@@ -91,9 +93,15 @@ def epsilon_name(module: torch.nn.Module) -> str | None:
 
 def row_peaks(x: torch.Tensor, num_rows: int) -> torch.Tensor:
     """Each token's largest magnitude. Inf wins over NaN, since it means overflow."""
-    rows = x.reshape(num_rows if x.numel() % num_rows == 0 else 1, -1).abs()
-    peaks = torch.where(rows.isinf().any(dim=1), torch.inf, rows.amax(dim=1).float())
-    return peaks.expand(num_rows)
+    rows = x.reshape(num_rows if x.numel() % num_rows == 0 else 1, -1)
+    peaks = [_peaks(piece) for piece in rows.split(max(_PIECE // len(rows), 1), dim=1)]
+    whole = peaks[0] if len(peaks) == 1 else _peaks(torch.stack(peaks, dim=1))
+    return whole.expand(num_rows)
+
+
+def _peaks(rows: torch.Tensor) -> torch.Tensor:
+    rows = rows.abs()
+    return torch.where(rows.isinf().any(dim=1), torch.inf, rows.amax(dim=1).float())
 
 
 @contextmanager

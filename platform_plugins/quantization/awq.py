@@ -58,7 +58,7 @@ class AwqConfig(AutoAWQConfig):
         weight_format = AwqFormat(self.weight_bits, self.group_size)
         if why := why_not_stock(layer, weight_format):
             return packed_method(layer, [weight_format], why)
-        if isinstance(layer, LinearBase) and closing_holes():
+        if not isinstance(layer, RoutedExperts) and closing_holes():
             if not check_marlin_supported(
                 self.quant_type, self.group_size, self.zero_point
             ):

@@ -18,6 +18,7 @@ from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMetho
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.platforms import current_platform
 from vllm.scalar_type import scalar_types
+from vllm.utils.import_utils import has_humming
 
 from platform_plugins.kernel_choice import log_choice
 from platform_plugins.options import read_options
@@ -45,20 +46,23 @@ def why_not_stock(layer: Any, weight_format: IntegerFormat) -> str | None:
         return "--gemm-kernel asks for ours"
     if config.model_config.dtype == torch.float32:
         return "vLLM's kernels do not take float32"
-    if not closing_holes():
+    is_head = isinstance(layer, VocabParallelEmbedding)
+    if is_head and "logits" in current_platform.reductions(config):
+        return "vLLM's kernels give no float32 logits"
+    if is_head or not closing_holes():  # a head has no sizes yet
         return None
-    narrow = current_platform.chip().narrow_gemms
+    chip = current_platform.chip()
     if isinstance(layer, RoutedExperts):
-        # On a chip where Marlin is narrow, so are the experts that are built on it.
-        return "Marlin sums in 16 bits here" if "MarlinLinearKernel" in narrow else None
-    if isinstance(layer, VocabParallelEmbedding):  # it has no sizes yet
-        kernel_fits = "MarlinLinearKernel" not in narrow and current_platform.is_cuda()
-        return None if kernel_fits else "vLLM's kernel for a head may sum in 16 bits"
+        # Of vLLM's other expert kernels only Humming reads every layout, in groups.
+        has_other = has_humming() and weight_format.group_size != -1
+        if chip.is_narrow("MarlinExperts") and not has_other:
+            return "Marlin sums in 16 bits here"
+        return None
     try:
         kernel = choose_mp_linear_kernel(describe_layer(layer, weight_format)).__name__
     except ValueError:
         return "none of vLLM's kernels takes this shape"
-    if kernel in narrow:
+    if chip.is_narrow(kernel):
         return f"{kernel} sums in 16 bits here"
     log_choice(
         f"int{weight_format.bits} weights",

@@ -12,6 +12,20 @@ class Faults:
         for cache in self.model_runner.kv_caches:
             cache.fill_(torch.nan)
 
+    def probe_corrupt_cache(self, skip=0):
+        """Once, after that many steps, the cached keys and values turn to NaN. Unlike
+        a hook in a layer, this reaches a step that replays a graph."""
+        runner, steps = self.model_runner, iter(range(-skip, 10**9))
+        prepare_attn = runner.prepare_attn
+
+        def corrupt(batch):
+            if next(steps) == 0:
+                for cache in self._paged_caches():
+                    cache[cache != 0] = torch.nan
+            return prepare_attn(batch)
+
+        self._patch(runner, "prepare_attn", corrupt)
+
     def probe_fill_states_with_nan(self):
         for state in self._states():
             state.fill_(torch.nan)
@@ -154,6 +168,11 @@ class Faults:
         patch = mock.patch.object(owner, name, value)
         patch.start()
         self._undo.append(patch.stop)
+
+    def _paged_caches(self):
+        """Their first blocks, since an extensible cache has no memory behind its last."""
+        layers = [x for x in self._attention_layers() if hasattr(x, "impl")]
+        return [layer.kv_cache[:128] for layer in layers]
 
     def _states(self):
         layers = [x for x in self._attention_layers() if hasattr(x, "mamba_type")]

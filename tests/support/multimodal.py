@@ -25,29 +25,53 @@ def chat_tokenizer(*added):
     return tokenizer
 
 
+# Qwen3.5-9B's released settings, less those that only give a size.
+_QWEN3_5_TEXT = {
+    "attention_bias": False,
+    "attn_output_gate": True,
+    "full_attention_interval": 4,
+    "hidden_act": "silu",
+    "linear_conv_kernel_dim": 4,
+    "mamba_ssm_dtype": "float32",
+    "mlp_only_layers": [],
+    "mtp_num_hidden_layers": 1,
+    "mtp_use_dedicated_embeddings": False,
+    "rms_norm_eps": 1e-6,
+    "rope_parameters": {
+        "mrope_interleaved": True,
+        "mrope_section": [2, 1, 1],
+        "partial_rotary_factor": 0.25,
+        "rope_theta": 1e7,
+        "rope_type": "default",
+    },
+}
+_QWEN3_5_VISION = {
+    "deepstack_visual_indexes": [],
+    "hidden_act": "gelu_pytorch_tanh",
+    "in_channels": 3,
+    "patch_size": 16,
+    "spatial_merge_size": 2,
+    "temporal_patch_size": 2,
+}
+
+
 def qwen3_5(checkpoints, *edits):
     """With a vision tower and no processor, as `--language-model-only` serves it."""
 
     def build():
         from transformers import Qwen3_5Config, Qwen3_5ForConditionalGeneration
 
-        rope = {
-            "rope_type": "default",
-            "rope_theta": 1e4,
-            "partial_rotary_factor": 0.25,
-        }
-        rope |= {"mrope_section": [2, 1, 1], "mrope_interleaved": True}
-        text = tiny_model("qwen3_5_text", rope_parameters=rope)
+        text = tiny_model("qwen3_5_text", **_QWEN3_5_TEXT)
         text.model.layers[0].linear_attn.A_log.data.fill_(-4)  # a long memory
         for edit in edits:
             edit(text)
         sizes = dict.fromkeys(
             ("hidden_size", "intermediate_size", "out_hidden_size"), 64
         )
+        sizes |= {"depth": 1, "num_heads": 2, "num_position_embeddings": 16}
         config = Qwen3_5Config(
             text_config=text.config.to_dict(),
-            vision_config=sizes
-            | {"depth": 1, "num_heads": 2, "num_position_embeddings": 16},
+            vision_config=_QWEN3_5_VISION | sizes,
             image_token_id=310,
             video_token_id=311,
             vision_start_token_id=312,

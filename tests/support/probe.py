@@ -2,8 +2,11 @@
 
 import json
 from collections import Counter
+from functools import partial
+from itertools import accumulate
 
 import torch
+from safetensors.torch import load_file
 from torch.overrides import TorchFunctionMode
 
 from tests.support.faults import Faults
@@ -16,6 +19,46 @@ class Probe(Faults):
 
     def probe_additional_config(self):
         return self.vllm_config.additional_config
+
+    def probe_count_graphs(self):
+        """On a simulated card: captures, replays and Inductor's kernels so far."""
+        from tests.support.cards.graphs import counts
+
+        return dict(counts)
+
+    def probe_start_measuring_memory(self):
+        """Torch's peak in each step from now on, after that of vLLM's profiling."""
+        runner = self.model_runner
+        self._peaks = []
+
+        def measured(function, *args, **kwargs):
+            with torch.profiler.profile(profile_memory=True) as profile:
+                result = function(*args, **kwargs)
+            events = profile.profiler.kineto_results.events()
+            changes = sorted((e.start_ns(), e.nbytes()) for e in events if e.nbytes())
+            self._peaks.append(max(accumulate((n for _, n in changes), initial=0)))
+            return result
+
+        measured(runner.profile_run)
+        self._patch(runner, "execute_model", partial(measured, runner.execute_model))
+
+    def probe_memory_peaks(self):
+        return self._peaks
+
+    def probe_load_weights(self, path, how, only=""):
+        """As a training loop does, with the tensors whose names hold `only`."""
+        tensors = [item for item in load_file(path).items() if only in item[0]]
+        if how == "directly":
+            self.model_runner.model.load_weights(tensors)
+        elif how == "reload":
+            self.reload_weights(tensors)
+        else:
+            self.weight_transfer_engine.receive_weights = lambda _: (
+                self.model_runner.model.load_weights(tensors)
+            )
+            self.start_weight_update()
+            self.update_weights({})
+            self.finish_weight_update()
 
     def probe_activation_dtypes(self):
         return sorted({str(cache.dtype) for cache in self.model_runner.kv_caches})

@@ -18,7 +18,6 @@ import requests
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support import cards, npu
-from tests.support.cards import host
 from tests.support.launcher import ForkedVllm
 
 REPOSITORY = Path(__file__).parents[2]
@@ -83,7 +82,7 @@ class Server:
         if card in cards.CARDS:
             simulation = {"SIMULATED_CARD": card, "PYTHONPATH": str(REPOSITORY)}
             self._machine = cards.ENVIRONMENT | simulation
-            self._arguments[2:2] = host.FLAGS
+            self._arguments[2:2] = cards.SIZES
         self._env = self._machine | self._env
         self._show_log = show_log
 

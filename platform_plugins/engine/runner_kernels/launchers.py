@@ -103,7 +103,7 @@ def _compact_sampling_mask(
 
 
 def _apply_top_k_top_p(
-    logits: Tensor, k: Tensor | None, p: Tensor | None, has_topp_only_rows: bool = True
+    logits: Tensor, k: Tensor | None, p: Tensor | None, *_hints: Any, **_named: Any
 ) -> Tensor:
     # vLLM would choose Triton if it is importable, and on Arm a C++ operator that
     # only its CPU build has.

@@ -18,6 +18,7 @@ from vllm.v1.worker.gpu.model_states.prompt_embeds import PromptEmbedsState
 from vllm.v1.worker.gpu.spec_decode.ngram.speculator import NgramGPUSpeculator
 from vllm.v1.worker.utils import AttentionGroup, KVBlockZeroer
 
+from platform_plugins.engine.compat import held_prompt_embeds
 from platform_plugins.kernels.runner import block_tables, model_inputs, speculation
 
 
@@ -146,17 +147,19 @@ def _apply_prompt_embeds(
     num_computed_tokens: Tensor,
     inputs_embeds: Tensor,
 ) -> None:
-    if not self.gpu_tensors:
+    if not (held := held_prompt_embeds(self)):
         return
     # Each prompt is a tensor of its own, so it takes one copy per prefill chunk.
     # The host's count of computed tokens is exact until a request starts decoding.
     computed = input_batch.num_computed_tokens_np
-    pending = computed < self.embeds_lens.np[input_batch.idx_mapping_np]
-    for i in pending.nonzero()[0]:
+    lengths = self.embeds_lens.np[input_batch.idx_mapping_np]
+    for i in (computed < lengths).nonzero()[0]:
         start, end = input_batch.query_start_loc_np[i : i + 2]
-        embeds, is_token_id = self.gpu_tensors[input_batch.req_ids[i]]
+        embeds, is_token_id = held[input_batch.req_ids[i]]
+        # Counted from the end, since rows that were cached may have been left out.
+        first = len(embeds) - int(lengths[i] - computed[i])
         model_inputs.overlay_prompt_embeds(
-            inputs_embeds[start:end], embeds, is_token_id, int(computed[i])
+            inputs_embeds[start:end], embeds, is_token_id, first
         )
 
 

@@ -16,6 +16,7 @@ from platform_plugins.quantization.linear import PackedLinearMethod
 
 # About what rounding the weights to float16 cost in the first place.
 _MAX_LOSS = 2.0**-12
+_PIECE = 1 << 22
 _WIDE_FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
 
@@ -34,17 +35,15 @@ def fold(rescaler: LinearRescaler, plan: Plan, agree: Callable[[bool], bool]) ->
         rescaler.folded = [a * b for a, b in zip(rescaler.folded, factors, strict=True)]
 
 
-def set_folded(rescaler: LinearRescaler, wanted: list[float]) -> None:
-    """Takes a fold that has passed its test out of the weights, or puts it back."""
-    if wanted == rescaler.folded:
+def unfold(rescaler: LinearRescaler) -> None:
+    if set(rescaler.folded) == {1.0}:
         return
     layer = rescaler.role.layer.module
-    change = [new / old for new, old in zip(wanted, rescaler.folded, strict=True)]
-    rows = rescaler.by_row(change, torch.device("cpu"))
+    rows = 1 / rescaler.by_row(rescaler.folded, torch.device("cpu"))
     if not _scale_packed_floats(layer, rows):
         for tensor, factors in _targets(layer, rows):
-            tensor.copy_(tensor * factors)
-    rescaler.folded = wanted
+            tensor.mul_(factors)
+    rescaler.folded = [1.0] * len(rescaler.folded)
 
 
 def _scale_packed_floats(layer: Any, rows: torch.Tensor) -> bool:
@@ -62,10 +61,11 @@ def _try_tensors(layer: Any, rows: torch.Tensor, agree: Callable[[bool], bool]) 
     probe = (noise / 64).to(device, torch.float16)
     expected = layer.quant_method.apply(layer, probe).float()
 
-    originals = [tensor.clone() for tensor, _ in targets]
+    # On the host: while serving, the KV cache has the device's spare memory.
+    originals = [tensor.to("cpu", copy=True) for tensor, _ in targets]
     kept = False
     try:
-        exact = _write(targets, originals)
+        exact = all(_write(*target) for target in targets)
         # Scaled up as far as the weights went down, to keep the result normal.
         boost = min(1 / float(rows.min()), 64.0) if rows.max() <= 1 else 1.0
         found = layer.quant_method.apply(layer, probe * boost).float()
@@ -79,16 +79,16 @@ def _try_tensors(layer: Any, rows: torch.Tensor, agree: Callable[[bool], bool]) 
     return kept
 
 
-def _write(
-    targets: list[tuple[torch.Tensor, torch.Tensor]], originals: list[torch.Tensor]
-) -> bool:
+def _write(tensor: torch.Tensor, factors: torch.Tensor) -> bool:
     """Returns whether the products lost nothing that matters."""
-    exact = True
-    for (tensor, factors), original in zip(targets, originals, strict=True):
-        tensor.copy_(original * factors)
-        loss = (tensor / factors - original).abs().sum()
-        exact &= bool(loss <= _MAX_LOSS * original.float().abs().sum())
-    return exact
+    rows = max(1, _PIECE // tensor[0].numel())
+    loss = size = torch.zeros((), dtype=torch.float32, device=tensor.device)
+    pieces = zip(tensor.split(rows), factors.expand_as(tensor).split(rows), strict=True)
+    for piece, factor in pieces:
+        original = piece.to(torch.float32, copy=True)
+        loss = loss + (piece.mul_(factor) / factor - original).abs().sum()
+        size = size + original.abs().sum()
+    return bool(loss <= _MAX_LOSS * size)
 
 
 def _targets(layer: Any, rows: torch.Tensor) -> list[tuple[torch.Tensor, torch.Tensor]]:

@@ -73,7 +73,6 @@ class Headroom:
         self.plan: Plan = {}
         self.baked: list[object] = []
         """What compiled code and captured graphs hold of the plan."""
-        self._lifted: list[list[float]] = []
         calls, hidden_states = self._record(tokens)
         self.structure: Structure = read_structure(
             calls, model.hidden_size, model.is_last_stage, move_cache
@@ -123,19 +122,11 @@ class Headroom:
             logger.exception("Headroom could not fold, so its multipliers stay.")
         self.apply(self.plan)
 
-    def refold(self, plan: Plan) -> None:
-        """Undoes `restore`, folding what was folded: compiled code expects that."""
-        self.plan = plan
-        for rescaler, factors in zip(self._linears(), self._lifted, strict=True):
-            folding.set_folded(rescaler, factors)
-        self.apply(plan)
-
     def restore(self) -> Plan:
         """Puts the checkpoint's own weights back, and returns the plan that was on."""
         plan = self.plan
-        self._lifted = [rescaler.folded for rescaler in self._linears()]
         for rescaler in self._linears():
-            folding.set_folded(rescaler, [1.0] * len(rescaler.folded))
+            folding.unfold(rescaler)
         self.apply({})
         return plan
 

@@ -25,6 +25,9 @@ _MARKERS = {
     torch.bfloat16: torch.nan,
     torch.float32: torch.nan,
     torch.int32: 0x5A3C96E1,
+    # Held as bytes, which every device can index. This one is NaN.
+    torch.float8_e4m3fn: 0x7F,
+    torch.float8_e5m2: 0x7F,
 }
 
 
@@ -43,8 +46,11 @@ class Canary:
         self._name, self._module, self._leaf = name, module, leaf
         parameter = getattr(module, leaf)
         self._data, self._cells = parameter.data, _first_cells(module, parameter)
+        self._marker = _MARKERS[parameter.dtype]
+        if parameter.element_size() == 1:
+            self._data = self._data.view(torch.uint8)
         self._originals = self._data[self._cells]
-        self._data[self._cells] = _MARKERS[parameter.dtype]
+        self._data[self._cells] = self._marker
 
     def collect(self) -> list[Unfilled]:
         """Takes out the markers that are still there."""
@@ -52,8 +58,7 @@ class Canary:
         if parameter is None or parameter.data_ptr() != self._data.data_ptr():
             return []  # the loader put another tensor in its place
         cells = self._data[self._cells]
-        marker = _MARKERS[cells.dtype]
-        there = cells.isnan() if cells.is_floating_point() else cells == marker
+        there = cells.isnan() if cells.is_floating_point() else cells == self._marker
         self._data[self._cells] = torch.where(there, self._originals, cells)
         shards = [i for i, flag in enumerate(there.tolist()) if flag]
         return [Unfilled(self._name, self._leaf, shard) for shard in shards]

@@ -12,12 +12,17 @@ from platform_plugins.quantization.matmul import PackedMatmul
 
 def bounds(tensor: torch.Tensor) -> torch.Tensor:
     """The least and the greatest value, or NaN. It makes no copy of the tensor."""
-    return torch.stack((tensor.amin(), tensor.amax())).float()
+    if tensor.element_size() > 1:
+        return torch.stack((tensor.amin(), tensor.amax())).float()
+    # float8 has no reductions. The top code of each sign is its extreme, or NaN.
+    signed, unsigned = tensor.view(torch.int8), tensor.view(torch.uint8)
+    codes = [signed.amin(), signed.amax(), unsigned.amax().view(torch.int8)]
+    return bounds(torch.stack(codes).cpu().view(tensor.dtype).float())
 
 
 def can_overflow(tensor: torch.Tensor) -> bool:
-    wide = tensor.is_floating_point() and tensor.element_size() > 1
-    return wide and tensor.numel() > 0 and not tensor.is_meta
+    has_nan = tensor.is_floating_point() and tensor.dtype != torch.float4_e2m1fn_x2
+    return has_nan and tensor.numel() > 0 and not tensor.is_meta
 
 
 def non_finite_parameters(model: torch.nn.Module) -> list[str]:

@@ -135,8 +135,14 @@ def get_num_sampled_and_rejected(
     cu_num_logits: Tensor,
     idx_mapping: Tensor,
     prefill_len: Tensor,
+    single_token: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """Both `[num_reqs]` counts, 0 in mid-prefill. Updates `num_sampled` in place."""
+    """Both `[num_reqs]` counts, 0 in mid-prefill. Updates `num_sampled` in place.
+
+    With `single_token`, `num_sampled` arrives uninitialised and counts as 1.
+    """
+    if single_token:
+        num_sampled.fill_(1)
     num_reqs = idx_mapping.shape[0]
     prefilled = seq_lens[:num_reqs] >= prefill_len[idx_mapping]
     num_rejected = cu_num_logits[: num_reqs + 1].diff() - num_sampled

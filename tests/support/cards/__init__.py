@@ -1,7 +1,8 @@
-"""Simulated NVIDIA and AMD cards, under vLLM's real platform classes and ours.
+"""Simulated NVIDIA and AMD cards, under vLLM's own platform, worker and defaults.
 
-Only the machine is faked: the management library that names the card, and the
-compiled extensions. Triton kernels run under the interpreter, on host memory.
+Only the machine is faked: the driver, the device's memory and graphs, and the compiled
+kernels. Tensors live in host memory, Triton kernels run under the interpreter, and
+Inductor compiles for the CPU. docs/architecture.md lists what that cannot show.
 """
 
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ class Card:
 CARDS = {
     "t4": Card("Tesla T4", "sm_75", 16),
     "h100": Card("NVIDIA H100 80GB HBM3", "sm_90", 80),
+    "rx6800": Card("AMD Radeon RX 6800", "gfx1030", 16),
     "rx7900": Card("AMD Radeon RX 7900 XT", "gfx1100", 20),
     "rx9060": Card("AMD Radeon RX 9060 XT", "gfx1200", 16),
 }
@@ -30,7 +32,9 @@ ENVIRONMENT = {
     "TRITON_INTERPRET": "1",
     "CUDA_VISIBLE_DEVICES": "",
     "HIP_VISIBLE_DEVICES": "",
-    "VLLM_USE_FLASHINFER_SAMPLER": "0",  # a compiled extension
     # A forked engine inherits the simulation.
     "VLLM_WORKER_MULTIPROC_METHOD": "fork",
 }
+
+# Warm-up fills the largest batch, and the interpreter runs one program at a time.
+SIZES = ("--max-num-seqs=4", "--max-num-batched-tokens=64", "--max-model-len=256")

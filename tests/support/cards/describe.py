@@ -7,8 +7,7 @@ import sys
 
 import torch
 
-from tests.support.cards import CARDS
-from tests.support.cards.driver import install_driver
+from tests.support.cards import CARDS, driver
 
 
 def flatten(value, path=""):
@@ -80,7 +79,7 @@ def quantized_linear(config):
 
 
 if __name__ == "__main__":
-    install_driver(CARDS[sys.argv[1]])
+    driver.install(CARDS[sys.argv[1]])
     from vllm.platforms import current_platform
 
     cases = {name: describe(case) for name, case in json.loads(sys.argv[2]).items()}

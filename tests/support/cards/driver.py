@@ -1,19 +1,35 @@
-"""What a card's driver and vLLM's compiled extensions answer."""
+"""What a card's driver answers."""
 
+import ctypes
 import importlib.machinery
+import subprocess
 import sys
+import tempfile
 import types
 from pathlib import Path
 
 import torch
 
 
-def install_driver(card):
+def install(card):
     """Call it before vLLM resolves its platform."""
-    _module("vllm._C_stable_libtorch")
-    _define_extension_ops()
+    _load_empty_libcuda()
     torch.cuda._device_count_nvml = torch.cuda._device_count_amdsmi = lambda: 4
+    torch.cuda.is_available = lambda: False  # or torch would look for the card itself
     (_amd if card.is_amd else _nvidia)(card)
+
+
+def _load_empty_libcuda():
+    """With it vLLM's real extensions load, and declare their operators."""
+    names = ("cuGetProcAddress_v2", "cuPointerGetAttribute", "cuTensorMapEncodeTiled")
+    names += ("cuDriverGetVersion",)
+    source = "".join(f"int {name}() {{ return 100; }}" for name in names)  # no device
+    with tempfile.NamedTemporaryFile() as library:
+        command = ["gcc", "-xc", "-", "-shared", "-Wl,-soname,libcuda.so.1"]
+        subprocess.run(
+            [*command, "-o", library.name], input=source.encode(), check=True
+        )
+        ctypes.CDLL(library.name)
 
 
 def _module(name, **attributes):
@@ -26,8 +42,6 @@ def _module(name, **attributes):
 def _nvidia(card):
     from vllm.third_party import pynvml as nvml
 
-    _module("vllm.vllm_flash_attn._vllm_fa2_C")
-    _module("vllm.vllm_flash_attn._vllm_fa3_C")
     capability = divmod(int(card.architecture[3:]), 10)
     vars(nvml).update(
         nvmlInit=lambda: None,
@@ -65,28 +79,11 @@ def _amd(card):
         amdsmi_topo_get_link_type=None,
         amdsmi_topo_get_numa_node_number=lambda _: 0,
     )
+    import vllm._C_stable_libtorch  # noqa: F401
+
     _module("vllm._C")
     _module("vllm._rocm_C")
     torch.version.hip, torch.version.cuda = "7.2.0", None
     import rocm_plugin.detection
 
     rocm_plugin.detection.COMPUTE_DEVICE = Path("/dev/null")
-
-
-_library = torch.library.Library("_C", "FRAGMENT")
-
-
-def _define_extension_ops():
-    for probe in ("fp8", "block_fp8", "fp4"):
-        name = f"cutlass_scaled_mm_supports_{probe}"
-        _library.define(f"{name}(int capability) -> bool")
-        _library.impl(name, lambda capability: False, "CompositeExplicitAutograd")
-    # Layers look these up when built, though `custom_ops` then bypasses them.
-    for name in (
-        "silu_and_mul",
-        "gelu_and_mul",
-        "gelu_tanh_and_mul",
-        "gelu_new",
-        "gelu_quick",
-    ):
-        _library.define(f"{name}(Tensor(a!) out, Tensor input) -> ()")

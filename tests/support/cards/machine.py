@@ -2,10 +2,11 @@
 
 import os
 
-from tests.support.cards import CARDS
-from tests.support.cards.driver import install_driver
-from tests.support.cards.host import run_on_host
+from tests.support.cards import CARDS, driver, graphs, kernels, memory, runtime
 
 card = CARDS[os.environ["SIMULATED_CARD"]]
-install_driver(card)
-run_on_host(card)
+driver.install(card)
+runtime.install(card)
+memory.install(card)
+graphs.install()
+kernels.install(card)

@@ -1,0 +1,132 @@
+"""CUDA graphs, at the device's boundary.
+
+A capture notes each kernel with the very buffers and numbers that it was given: torch's
+operators, compiled extensions, Triton launches and Inductor's kernels. A replay runs
+those again, and none of the Python between them.
+"""
+
+import itertools
+import weakref
+from collections import Counter, defaultdict
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+from torch._inductor.codecache import CppPythonBindingsCodeCache
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map_only
+from triton.runtime.interpreter import InterpretedFunction
+
+counts = Counter()
+_capturing = None
+_pools = defaultdict(weakref.WeakSet)
+# Operators that are written in Python, and launch kernels themselves.
+_PYTHON_NAMESPACES = ("vllm", "vllm_ir", "platform_plugins")
+
+
+class Graph(TorchDispatchMode):
+    """Stands in for `torch.cuda.CUDAGraph`."""
+
+    def __init__(self):
+        super().__init__()
+        self.kernels = []
+
+    def capture_begin(self, pool=None, **_):
+        global _capturing
+        if pool is not None:
+            # c10's allocator asserts this.
+            assert pool not in _pools or _pools[pool], (
+                "the pool's graphs were all freed"
+            )
+            _pools[pool].add(self)
+        _capturing = self.__enter__()
+
+    def capture_end(self):
+        global _capturing
+        self.__exit__(None, None, None)
+        _capturing = None
+        counts["captures"] += 1
+
+    def replay(self):
+        counts["replays"] += 1
+        with torch.inference_mode():
+            for kernel in self.kernels:
+                kernel()
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if operator.namespace in _PYTHON_NAMESPACES:
+            with self:
+                keys = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+                return operator.redispatch(keys, *args, **kwargs)
+        call = _bound(operator, args, kwargs)
+        result = operator(*args, **kwargs)
+        inputs = {_memory(x) for x in _tensors((args, kwargs))}
+        fresh = [_memory(x) not in inputs for x in _tensors(result)]
+        if "empty" in operator.__name__:
+            result.zero_()  # the kernels that would fill it do not run in a capture
+        elif operator._schema.is_mutable or any(fresh):
+            outputs = [x.detach() for x in _tensors(result)]
+            self.kernels.append(partial(_repeat, call, outputs, fresh))
+        return result
+
+
+def _repeat(call, outputs, fresh):
+    for output, value, is_fresh in zip(outputs, _tensors(call()), fresh, strict=True):
+        if is_fresh:
+            output.copy_(value)
+
+
+def _bound(function, args, kwargs):
+    """A graph holds addresses, so it does not follow a tensor to new memory."""
+    with _disable_current_modes():
+        args, kwargs = tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs))
+    return partial(function, *args, **kwargs)
+
+
+def _tensors(values):
+    return [x for x in tree_leaves(values) if isinstance(x, torch.Tensor)]
+
+
+def _memory(tensor):
+    return tensor.untyped_storage().data_ptr()
+
+
+def _launching(kernel):
+    def launch(*args, **kwargs):
+        if _capturing is None:
+            return kernel(*args, **kwargs)
+        _capturing.kernels.append(_bound(kernel, args, kwargs))
+        return None
+
+    return launch
+
+
+def _counted(kernel, *args):
+    counts["compiled kernels"] += 1
+    return kernel(*args)
+
+
+@contextmanager
+def _graph(graph, pool=None, stream=None, **_):
+    graph.capture_begin(pool)
+    try:
+        yield
+    finally:
+        graph.capture_end()
+
+
+def install():
+    torch.cuda.CUDAGraph, torch.cuda.graph = Graph, _graph
+    # vLLM's platform looks for it in the module of its device.
+    torch.cpu.graph_pool_handle = itertools.count(1).__next__
+    torch.cuda.is_current_stream_capturing = lambda: _capturing is not None
+
+    InterpretedFunction.run = _launching(InterpretedFunction.run)
+    stock = CppPythonBindingsCodeCache.load_pybinding_async
+
+    def load(*args, **kwargs):
+        loaded = stock(*args, **kwargs)
+        return lambda: _launching(partial(_counted, loaded()))
+
+    CppPythonBindingsCodeCache.load_pybinding_async = load

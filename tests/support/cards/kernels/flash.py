@@ -1,0 +1,45 @@
+"""FlashAttention 3."""
+
+import torch
+import vllm.vllm_flash_attn._vllm_fa3_C  # noqa: F401
+
+from tests.support.cards.kernels import stands_in_for
+
+
+@stands_in_for("_vllm_fa3_C::get_scheduler_metadata")
+def get_scheduler_metadata(batch_size, **_):
+    return torch.tensor([batch_size], dtype=torch.int32)
+
+
+@stands_in_for("_vllm_fa3_C::fwd")
+def fwd(q, k, v, out, cu_seqlens_q, page_table, scheduler_metadata, **options):
+    assert options["s_aux"] is None
+    if scheduler_metadata is not None:
+        assert scheduler_metadata[0] == len(cu_seqlens_q) - 1, (
+            "another batch's schedule"
+        )
+    out = torch.empty_like(q) if out is None else out
+    for request, rows in enumerate(map(slice, cu_seqlens_q[:-1], cu_seqlens_q[1:])):
+        if page_table is None:
+            own = slice(*options["cu_seqlens_k"][request : request + 2])
+            keys, values = k[own], v[own]
+        else:
+            seen = torch.arange(options["seqused_k"][request])
+            place = page_table[request, seen // k.shape[1]], seen % k.shape[1]
+            keys, values = k[place], v[place]
+        if len(keys) and len(q[rows]):
+            out[rows] = _attend(q[rows], keys, values, **options)
+    return [out, *(torch.empty(0) for _ in range(3))]
+
+
+def _attend(q, k, v, softmax_scale, is_causal, window_size_left, softcap, **_):
+    k, v = (x.float().repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    scores = torch.einsum("qhd,khd->hqk", q.float(), k) * softmax_scale
+    if softcap:
+        scores = (scores / softcap).tanh() * softcap
+    behind = torch.arange(len(k) - len(q), len(k))[:, None] - torch.arange(len(k))
+    hidden = (behind < 0) & is_causal
+    if window_size_left >= 0:
+        hidden |= behind > window_size_left
+    weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
+    return torch.einsum("hqk,khd->qhd", weights, v)

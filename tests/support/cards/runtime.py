@@ -1,0 +1,80 @@
+"""The host stands in for the device that vLLM's GPU worker opens."""
+
+import types
+from unittest import mock
+
+import torch
+
+
+def install(card):
+    _retarget_platform()
+    _describe_device(card)
+
+    import vllm.v1.worker.cpu.shm  # noqa: F401  (streams and events become no-ops)
+    from vllm.utils import system_utils
+    from vllm.v1.worker.gpu import buffer_utils
+
+    from tests.support.interpreter import repair_interpreter
+
+    buffer_utils.is_uva_available = lambda: True
+    system_utils.cuda_is_in_bad_fork = lambda: False
+    repair_interpreter()
+    _open_the_host()
+    # Scalar C++ compiles several times as fast.
+    torch._inductor.config.cpp.simdlen = 1
+
+
+def _retarget_platform():
+    from vllm.platforms import current_platform
+    from vllm.platforms.interface import Platform
+
+    stock = next(
+        base
+        for base in type(current_platform).__mro__
+        if base.__name__ in ("CudaPlatformBase", "RocmPlatform")
+    )
+    stock.device_type = stock.device_name = "cpu"
+    stock.dispatch_key, stock.dist_backend = "CPU", "gloo"
+    stock.get_device_communicator_cls = Platform.get_device_communicator_cls
+    stock.is_pin_memory_available = classmethod(lambda cls: False)
+
+
+def _describe_device(card):
+    from vllm.platforms import current_platform
+
+    major, minor = current_platform.get_device_capability()
+    properties = types.SimpleNamespace(
+        name=card.name,
+        gcnArchName=card.architecture,
+        major=major,
+        minor=minor,
+        total_memory=card.memory_gib << 30,
+        multi_processor_count=8,
+        is_integrated=False,
+    )
+    torch.cuda.get_device_properties = lambda device=None: properties
+    torch.accelerator.device_count = lambda: 4
+    torch.accelerator.current_device_index = lambda: 0
+    torch.accelerator.set_device_index = lambda device: None
+
+
+def _open_the_host():
+    from vllm.v1.worker import gpu_worker
+
+    stock = gpu_worker.Worker.init_device
+
+    class TorchOnTheHost:
+        def __getattr__(self, name):
+            return getattr(torch, name)
+
+        def device(self, name):
+            return torch.device("cpu")
+
+    def init_device(worker):
+        with (
+            mock.patch.object(worker.device_config, "device_type", "cuda"),
+            mock.patch.object(gpu_worker, "torch", TorchOnTheHost()),
+        ):
+            stock(worker)
+
+    gpu_worker.Worker.init_device = init_device
