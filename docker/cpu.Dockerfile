@@ -1,6 +1,6 @@
 # syntax=docker/dockerfile:1
 # vLLM's own image for CPUs, with the plugins. It has the C compiler that they use.
-ARG BASE=vllm/vllm-openai-cpu:v0.35.0
+ARG BASE=vllm/vllm-openai-cpu:v0.36.0
 FROM ${BASE}
 
 RUN --mount=type=bind,target=/source,rw /source/docker/install

@@ -1,6 +1,6 @@
 # syntax=docker/dockerfile:1
 # vLLM's own image for NVIDIA, with the plugins.
-ARG BASE=vllm/vllm-openai:v0.35.0
+ARG BASE=vllm/vllm-openai:v0.36.0
 FROM ${BASE}
 
 RUN --mount=type=bind,target=/source,rw /source/docker/install

@@ -24,7 +24,7 @@ groups:
         labels:
           severity: info
         annotations:
-          summary: A prompt overflowed and was cured. Restart with the logged --headroom-factors.
+          summary: A prompt overflowed and was cured. Start other replicas with the logged --headroom-factors.
 
       - alert: VllmGuardOnlyObservedGarbage
         # Enforcing, a flag from the model leads to a recomputation or a failure.

@@ -33,5 +33,5 @@ jobs:
         if: ${{ !cancelled() }}
         run: |
           release=$(.venv/bin/python -c 'import vllm; print(vllm.__version_tuple__[:2])')
-          sed -i "s/^SUPPORTED_VLLM = .*/SUPPORTED_VLLM = $release/" platform_plugins/engine/compat.py
+          sed -i "s/^SUPPORTED_VLLM = .*/SUPPORTED_VLLM = ($release,)/" platform_plugins/engine/compat.py
           ci/test

@@ -154,7 +154,7 @@ def _collect(device: "torch.device", notes: list[str]) -> list["Check"]:
         from platform_plugins.engine import stock_attention
 
         try:
-            checks += stock_attention.checks(device, notes)
+            checks += stock_attention.checks(device)
         except Exception as error:  # noqa: BLE001 - ours can be checked without vLLM
             notes.append(f"Not checked: vLLM's own kernels, since it raised {error!r}.")
     return checks

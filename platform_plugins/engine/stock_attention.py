@@ -1,10 +1,15 @@
-"""vLLM's own attention kernels, as implementations for the conformance table."""
+"""vLLM's own attention kernels, as implementations for the conformance table.
+
+The two commonest are called directly, which also tries float8 caches and graphs.
+"""
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import torch
 
+from platform_plugins.engine.backend_adapter import adapt
 from platform_plugins.kernels.conformance import attention
 from platform_plugins.kernels.conformance.attention import Implementation
 from platform_plugins.kernels.conformance.attention_inputs import Inputs
@@ -12,24 +17,24 @@ from platform_plugins.kernels.conformance.runner import Check, Unsupported
 from platform_plugins.kernels.conformance.timing import Launch
 
 
-def checks(device: torch.device, notes: list[str]) -> Iterator[Check]:
+def checks(device: torch.device) -> Iterator[Check]:
     """Checks vLLM's choice for this card, and TRITON_ATTN, which it falls back to."""
     chosen = _default_backend()
     implementations = [TRITON_ATTN]
-    if chosen == "FLASH_ATTN":
+    if chosen.get_name() == FLASH_ATTN.name:
         implementations.insert(0, FLASH_ATTN)
-    elif chosen not in (TRITON_ATTN.name, attention.TRITON_PAGED.name):
-        notes.append(f"Not checked: {chosen}, the attention that vLLM picks here.")
+    elif chosen.get_name() != TRITON_ATTN.name:
+        implementations.insert(0, adapt(chosen))
     return attention.checks(device, implementations)
 
 
-def _default_backend() -> str:
-    """The backend that a Llama-like float16 layer would get."""
+def _default_backend() -> Any:
+    """The backend that vLLM alone would give a Llama-like float16 layer."""
     from vllm.config import VllmConfig, set_current_vllm_config
     from vllm.v1.attention.selector import get_attn_backend
 
     with set_current_vllm_config(VllmConfig()):
-        return get_attn_backend(128, torch.float16, "auto", num_heads=32).get_name()
+        return get_attn_backend(128, torch.float16, "auto", num_heads=32)
 
 
 def _arguments(inputs: Inputs, output: torch.Tensor) -> dict[str, object]:

@@ -1,13 +1,15 @@
 """What vLLM resolves on each simulated card, with the plugin and without it."""
 
 import json
+import re
 from functools import cache
 
 import pytest
 
 from tests.support.cards import ENVIRONMENT
 from tests.support.commands import run
-from tests.support.quantize import Scheme, write_quantized
+from tests.support.models import byte_tokenizer, tiny_model
+from tests.support.quantize import Scheme, write_fp8, write_quantized
 
 PLATFORMS = {
     "t4": "CudaPluginPlatform",
@@ -19,6 +21,7 @@ STOCK_ATTENTION = {
     "t4": "TRITON_ATTN",
     "h100": "FLASH_ATTN",
     "rx7900": "TRITON_ATTN",
+    "rx6800": "ROCM_ATTN",
     "rx9060": "ROCM_ATTN",
 }
 SCHEMES = {
@@ -26,6 +29,13 @@ SCHEMES = {
     "gptq": Scheme("gptq", group_size=64, symmetric=True),
     "gptq 8": Scheme("gptq", 8, group_size=64, symmetric=True),
     "act-order": Scheme("gptq", act_order=True),
+}
+AUTO_ROUND = {"quant_method": "auto-round", "packing_format": "auto_round:auto_gptq"}
+EXPERTS = {
+    "awq experts": (Scheme("awq"), {}),
+    "gptq experts": (SCHEMES["gptq"], {}),
+    "auto-round experts": (SCHEMES["gptq"], AUTO_ROUND),
+    "compressed experts": (Scheme("compressed-tensors", symmetric=True), {}),
 }
 KINDS = ("dense", "hybrid", "speculative", "pooling", "parallel")
 
@@ -52,6 +62,8 @@ def resolve(checkpoints, tmp_path_factory):
     }
     ours = {
         "fp32 attention": dense | fp32_attention,
+        "bfloat16": dense | {"dtype": "bfloat16"},
+        "theirs": dense | {"attention_backend": "ROCM_ATTN"},
         "by name": dense | {"attention_backend": "TRITON_PAGED"},
         "contradiction": dense | fp32_attention | {"attention_backend": "ROCM_ATTN"},
         "all": hybrid | options(fp32_reduce="all"),
@@ -62,6 +74,23 @@ def resolve(checkpoints, tmp_path_factory):
         folder = tmp_path_factory.mktemp("quantized")
         model, _ = write_quantized(checkpoints.tiny("qwen3"), folder, scheme)
         ours[name] = {"model": str(model)}
+    experts = checkpoints.save(
+        "wide experts",
+        lambda: (
+            tiny_model("qwen3_moe", hidden_size=256, moe_intermediate_size=256),
+            byte_tokenizer(),
+        ),
+    )
+    for name, (scheme, settings) in EXPERTS.items():
+        folder = tmp_path_factory.mktemp("experts")
+        model, _ = write_quantized(experts, folder, scheme, **settings)
+        ours[name] = {"model": str(model)}
+    folder = tmp_path_factory.mktemp("fp8")
+    ours["fp8"] = {"model": str(write_fp8(checkpoints.tiny("qwen3"), folder))}
+    ours["fp8 experts"] = {"model": str(write_fp8(experts, folder / "experts"))}
+    ours["fp8, marlin"] = ours["fp8"] | {"linear_backend": "marlin"}
+    ours["fp8, marlin, gemm"] = ours["fp8, marlin"] | options(fp32_reduce="gemm")
+    ours["selftest"] = None
     ours["awq, none"] = ours["awq"] | options(fp32_reduce="none")
     ours["awq, ours"] = ours["awq"] | options(gemm_kernel="triton")
 
@@ -69,7 +98,8 @@ def resolve(checkpoints, tmp_path_factory):
     def resolve(card, plugin=True):
         cases = json.dumps(common | ours if plugin else common)
         env = ENVIRONMENT | ({} if plugin else {"VLLM_PLATFORM_HARDWARE": "none"})
-        result = run("python", "-m", "tests.support.cards.describe", card, cases, **env)
+        env["SIMULATED_CARD"] = card
+        result = run("python", "-m", "tests.support.cards.describe", cases, **env)
         assert result.returncode == 0, result.stderr
         return json.loads(result.stdout.splitlines()[-1])
 
@@ -98,13 +128,22 @@ def test_the_configuration_differs_only_where_we_mean_it_to(resolve, card):
         assert changed == expected
 
 
-@pytest.mark.parametrize("card", ["t4", "h100", "rx7900", "rx9060"])
-def test_attention_changes_only_when_asked_and_needed(resolve, card):
+@pytest.mark.parametrize("card", STOCK_ATTENTION)
+def test_attention_changes_only_where_it_keeps_16_bit_partials(resolve, card):
     ours = resolve(card)
-    assert ours["dense"]["attention"] == STOCK_ATTENTION[card]
+    in_fp32 = "TRITON_ATTN" if card == "rx9060" else STOCK_ATTENTION[card]
+    assert ours["dense"]["attention"] == ours["fp32 attention"]["attention"] == in_fp32
     assert ours["by name"]["attention"] == "TRITON_PAGED"
-    in_fp32 = STOCK_ATTENTION[card].replace("ROCM_ATTN", "TRITON_ATTN")
-    assert ours["fp32 attention"]["attention"] == in_fp32
+
+
+def test_auto_leaves_bfloat16_and_the_users_own_choice_alone(resolve):
+    for case in ("bfloat16", "theirs", "none"):
+        assert resolve("rx9060")[case]["attention"] == "ROCM_ATTN"
+
+
+def test_selftest_checks_rocm_attn(resolve):
+    rows = [row for row in resolve("rx6800")["selftest"] if row[0] == "ROCM_ATTN"]
+    assert [status for _, status, _ in rows] == ["PASSED"] * 3, rows
 
 
 def test_a_backend_that_cannot_honour_the_option_is_an_error(resolve):
@@ -122,20 +161,49 @@ def test_reductions_reach_vllms_own_settings(resolve):
     assert ours["their state"]["config"][state] == "'float16'"
 
 
-OURS = "PackedLinearMethod"
-MARLIN, HUMMING = "MarlinLinearKernel", "HummingLinearKernel"
-TRITON, HYBRID = "TritonW4A16LinearKernel", "RDNAHybridW4A16LinearKernel"
+OURS, MARLIN, HUMMING = (
+    "PackedLinearMethod",
+    "MarlinLinearKernel",
+    "HummingLinearKernel",
+)
+INTEGERS = ("awq", "gptq", "gptq 8")
 
 
 @pytest.mark.parametrize(
     ("card", "expected"),
     [
-        ("t4", {"awq": TRITON, "gptq": TRITON, "gptq 8": HUMMING, "awq, none": MARLIN}),
-        ("h100", {"awq": HUMMING, "gptq": "MacheteLinearKernel"}),
-        ("rx7900", {"awq": HYBRID, "gptq": HYBRID, "awq, none": "AutoAWQLinearMethod"}),
+        (
+            "t4",
+            dict.fromkeys(INTEGERS, HUMMING)
+            | dict.fromkeys([*EXPERTS, "fp8 experts"], "Humming.*Experts")
+            | {"fp8": "HummingF", "awq, none": MARLIN},
+        ),
+        (
+            "h100",
+            dict.fromkeys(EXPERTS, "MarlinExperts")
+            | {"awq": MARLIN, "gptq": "Machete", "awq, none": HUMMING},
+        ),
+        (
+            "rx7900",
+            {"awq": "RDNAHybrid", "gptq": "RDNA3W4A16"}
+            | {"compressed experts": "TritonWNA16Experts"},
+        ),
+        ("rx6800", {"awq": "TritonW4A16", "gptq": "TritonW4A16"}),
     ],
 )
-def test_quantized_layers_go_to_a_kernel_that_sums_in_fp32(resolve, card, expected):
-    expected = expected | {"act-order": OURS, "awq, ours": OURS}
-    ours = resolve(card)
-    assert {name: ours[name].get("linear", ours[name]) for name in expected} == expected
+def test_quantized_layers_get_the_fastest_safe_stock_kernel(resolve, card, expected):
+    for name, kernel in (expected | {"act-order": OURS, "awq, ours": OURS}).items():
+        found = resolve(card)[name]
+        assert re.search(kernel, str(found.get("kernels"))), (
+            name,
+            found.get("error"),
+            found.get("kernels"),
+        )
+        assert ("gemm (auto)" in found["log"][-1]) == ("none" not in name), found["log"]
+
+
+def test_the_log_claims_fp32_only_where_it_holds(resolve):
+    warning, claim = resolve("t4")["fp8, marlin"]["log"]
+    assert re.match("MarlinF.* sums in 16 bits", warning)
+    assert "gemm" not in claim
+    assert "cannot be honoured" in resolve("t4")["fp8, marlin, gemm"]["error"]

@@ -77,6 +77,11 @@ def test_an_unusable_card_is_refused_with_the_cure(machine, state, cure):
     assert "VLLM_PLATFORM_HARDWARE=cpu" in selection.reason
 
 
+def test_an_old_driver_serves_with_the_compatibility_libraries(machine, monkeypatch):
+    monkeypatch.setenv("VLLM_ENABLE_CUDA_COMPATIBILITY", "1")
+    assert machine("cuda", "cuda", answers=True, driver=12).hardware.name == "cuda"
+
+
 def test_the_vendors_other_devices_are_not_cards(machine):
     audio = "0x040300"
     assert "no accelerator" in machine("rocm", build="cuda", pci_class=audio).reason

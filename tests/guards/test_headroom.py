@@ -124,8 +124,11 @@ def test_a_misspelt_site_is_refused(checkpoints):
 
 
 @full
-def test_gemma_is_still_refused_without_headroom(checkpoints):
-    log = startup_error(checkpoints.tiny("gemma2"), *HALF, "--no-headroom")
+@pytest.mark.parametrize(
+    "flag", ["--no-headroom", "--load-format=dummy", "--cpu-offload-gb=0.001"]
+)
+def test_gemma_is_still_refused_without_headroom(checkpoints, flag):
+    log = startup_error(checkpoints.tiny("gemma2"), *HALF, flag)
     assert "does not support float16" in log
 
 

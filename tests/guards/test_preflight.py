@@ -9,7 +9,7 @@ from gguf import GGUFReader
 from safetensors.torch import load_file, save_file
 
 from tests.support.gguf_models import GgufFiles
-from tests.support.quantize import Scheme, write_quantized
+from tests.support.quantize import Scheme, write_fp8, write_quantized
 from tests.support.server import Server, startup_error
 
 full = pytest.mark.full
@@ -115,3 +115,15 @@ def test_tensors_that_are_zero_on_purpose_pass(checkpoints, tmp_path):
     name = "model.layers.1.mlp.down_proj.weight"
     with Server(damaged(checkpoints.tiny("qwen2"), tmp_path, name, 0)) as server:
         assert server.complete("Hello", ignore_eos=True).finish_reason == "length"
+
+
+@full
+@pytest.mark.parametrize(
+    ("value", "message"), [(None, "lacks {}"), (torch.nan, "{} holds nan")]
+)
+def test_a_bad_fp8_projection(checkpoints, tmp_path, value, message):
+    name = "model.layers.1.self_attn.k_proj.weight"
+    model = damaged(
+        write_fp8(checkpoints.tiny("qwen3"), tmp_path), tmp_path, name, value
+    )
+    assert message.format(name) in refusal(model, card="t4")

@@ -8,8 +8,9 @@ import openai
 import pytest
 
 from tests.support import overflows
-from tests.support.models import TRAP_TOKEN, byte_tokenizer, random_prompt, tiny_model
+from tests.support.models import TRAP_TOKEN, random_prompt
 from tests.support.oracle import assert_greedy
+from tests.support.overflows import trapped_in
 from tests.support.server import PROBE, Server
 
 full = pytest.mark.full
@@ -89,21 +90,6 @@ class TestFaultyDevice:
         assert server.metric("vllm:guard_traces_total") == traces + 2
         assert server.metric("vllm:guard_recomputations_total") == recomputed + 12
         assert "secret" not in server.log
-
-
-def trapped_in(checkpoints, tensor):
-    """Only the trap token has anything in channel 0, which one tensor amplifies."""
-
-    def build():
-        model = tiny_model("llama")
-        model.model.embed_tokens.weight.data[:, 0] = 0
-        model.model.embed_tokens.weight.data[TRAP_TOKEN, 0] = 20
-        model.lm_head.weight.data[TRAP_TOKEN] = 0
-        model.model.layers[0].self_attn.o_proj.weight.data[0] = 0
-        model.get_parameter(f"model.layers.0.{tensor}.weight").data[:, 0] = 30_000
-        return model, byte_tokenizer()
-
-    return checkpoints.save(f"trapped-{tensor}", build)
 
 
 @pytest.mark.parametrize(

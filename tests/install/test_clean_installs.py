@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -69,7 +70,7 @@ def files_of(folder):
 @pytest.mark.full
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize(
-    ("kind", "version"), [("wheel", "3.11"), ("sdist", "3.12"), ("git", "3.13")]
+    ("kind", "version"), [("wheel", "3.11"), ("sdist", "3.12"), ("git", "3.14")]
 )
 def test_it_serves_and_then_leaves_vllm_as_it_was(
     releases, checkpoints, tmp_path, monkeypatch, kind, version
@@ -78,7 +79,15 @@ def test_it_serves_and_then_leaves_vllm_as_it_was(
     python = home / "bin/python"
     run(UV, "venv", "--python", find_python(version), home, cwd=tmp_path)
     pip = ("--python", python)
-    run(UV, "pip", "install", *pip, "vllm==0.35.0", "pip", cwd=tmp_path)
+    run(
+        UV,
+        "pip",
+        "install",
+        *pip,
+        f"vllm=={metadata.version('vllm')}",
+        "pip",
+        cwd=tmp_path,
+    )
     before = files_of(home)
 
     # The images' own step: with uv for one of the three, and with pip for the others.

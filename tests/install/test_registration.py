@@ -4,6 +4,7 @@ import json
 import shutil
 import sys
 import tomllib
+from importlib.metadata import version
 from pathlib import Path
 
 import openai
@@ -121,7 +122,7 @@ def test_the_cpu_yields_to_a_platform_of_vllms_own(tmp_path):
 def test_info_shows_the_hardware_versions_and_kernels():
     text = run("vllm-platform", "info").stdout
     assert "Selected hardware: cpu\nWhy: no accelerator was found" in text
-    assert "0.35.0" in text
+    assert version("vllm") in text
     assert "TORCH_PAGED" in text
 
 

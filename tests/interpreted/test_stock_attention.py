@@ -43,19 +43,3 @@ def test_flash_attention_is_called_with_arguments_that_it_takes(monkeypatch):
     inputs, _ = build(Case("", ((1, 1),)), torch.float16, CPU)
     passed = stock_attention.FLASH_ATTN.prepare(inputs, inputs.query)()
     assert set(names[: -len(signature.defaults)]) <= set(passed) <= set(names)
-
-
-@pytest.mark.parametrize(
-    ("chosen", "checked", "is_noted"),
-    [
-        ("FLASH_ATTN", {"FLASH_ATTN", "TRITON_ATTN"}, False),
-        ("TRITON_ATTN", {"TRITON_ATTN"}, False),
-        ("ROCM_ATTN", {"TRITON_ATTN"}, True),
-    ],
-)
-def test_a_backend_with_no_adapter_is_named(chosen, checked, is_noted, monkeypatch):
-    monkeypatch.setattr(stock_attention, "_default_backend", lambda: chosen)
-    notes = []
-    checks = stock_attention.checks(CPU, notes)
-    assert {check.implementation for check in checks} == checked
-    assert any(chosen in note for note in notes) == is_noted

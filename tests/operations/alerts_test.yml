@@ -48,7 +48,7 @@ tests:
         exp_alerts:
           - exp_labels: {model_name: m, engine: "0", severity: info, cause: request}
             exp_annotations:
-              summary: A prompt overflowed and was cured. Restart with the logged --headroom-factors.
+              summary: A prompt overflowed and was cured. Start other replicas with the logged --headroom-factors.
   - interval: 1m
     input_series:
       - series: 'vllm:guard_flagged_tokens_total{model_name="m", engine="0", cause="nan"}'

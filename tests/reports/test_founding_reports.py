@@ -53,7 +53,7 @@ class TestQwen2WithATiedHead:
             choice = server.complete(random_prompt(12, seed=0), 4, logprobs=0)
         assert_greedy(model, choice, "float16")
 
-    @on("nvidia", quick=False)
+    @on("nvidia")
     def test_a_head_that_was_never_loaded(self, model, tmp_path, card):
         untied = shutil.copytree(model, tmp_path / "untied")
         config = json.loads((untied / "config.json").read_text())
@@ -143,14 +143,13 @@ class TestQwen35AwqOnARadeon:
         # A random model needs help to reach the string soon, and to stay in it.
         letters = byte_tokenizer().encode("abcdefgh")
         bias = dict.fromkeys(letters, 20) | dict.fromkeys(range(188, 222), -100)
-        layer = "language_model.model.layers.0.mlp.down_proj"
 
         def answers(guards, faults):
             flags = (*self.FLAGS, "--language-model-only", "--guards", guards, *PROBE)
             with Server(model, *flags, card=card) as server:
                 for faulty in faults:
                     if faulty:
-                        server.probe("corrupt_layer", name=layer, skip=12)
+                        server.probe("corrupt_cache", skip=12)
                     yield self.stream(server, "Mood?", 22, seed=3, logit_bias=bias)[0]
 
         (unguarded,) = answers("off", [True])

@@ -170,7 +170,7 @@ class Faults:
         self._undo.append(patch.stop)
 
     def _paged_caches(self):
-        """Their first blocks, since an extensible cache has no memory behind its last."""
+        """Their first blocks: an extensible cache has no memory behind its last."""
         layers = [x for x in self._attention_layers() if hasattr(x, "impl")]
         return [layer.kv_cache[:128] for layer in layers]
 

@@ -4,6 +4,7 @@ It stores both as unsigned integers, and then multiplies, compares and casts tho
 integers or rounds them wrongly. Here each such operation goes through float32.
 """
 
+import ast
 from dataclasses import replace
 from functools import cache
 
@@ -43,6 +44,19 @@ def repair_interpreter():
     """Safe to call more than once."""
     _repair_narrow_floats()
     _drop_overheads()
+    _make_loop_indices_tensors()
+
+
+def _make_loop_indices_tensors():
+    """As the compiler does, so that a kernel can call `.to` on one."""
+
+    def visit_for(self, loop):
+        if not ast.unparse(loop.iter).startswith(("range", "tl.range")):
+            return self.generic_visit(loop)
+        loop.body[:0] = ast.parse(f"{loop.target.id} = {loop.target.id}").body
+        return self.generic_visit(loop)  # which turns what is assigned into a tensor
+
+    interpreter.ASTTransformer.visit_For = visit_for
 
 
 def _drop_overheads():

@@ -65,6 +65,8 @@ def _run(arguments, env, log_path):
     sys.path[:0] = filter(None, env.get("PYTHONPATH", "").split(os.pathsep))
     sys.argv = ["vllm", *arguments]
 
+    if "SIMULATED_CARD" in env:
+        assert "tests.support.cards.machine" in sys.modules, "its import failed"
     import torch
     from vllm.entrypoints.cli.main import main
     from vllm.model_executor.models import registry

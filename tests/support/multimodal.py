@@ -9,6 +9,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from tests.support.models import byte_tokenizer, tiny_model
+from tests.support.oracle import TOLERANCE
 
 CHAT_TEMPLATE = (
     "{% for m in messages %}{{ m.role }}: "
@@ -138,3 +139,10 @@ def picture(seed):
     image, file = Image.fromarray(pixels), io.BytesIO()
     image.save(file, "png")
     return image, f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+
+
+def assert_text_answer(model, choice):
+    tokens = torch.tensor([choice.prompt_token_ids + choice.token_ids[:-1]])
+    logits = model(tokens).logits[0, -len(choice.token_ids) :].detach()
+    served = torch.tensor(choice.logprobs.token_logprobs)
+    assert (logits.log_softmax(-1).amax(-1) - served).abs().max() < TOLERANCE["float16"]

@@ -9,7 +9,7 @@ import re
 import torch
 from safetensors.torch import save_file
 
-from tests.support.models import SMOLLM2, byte_tokenizer, tiny_model
+from tests.support.models import SMOLLM2, TRAP_TOKEN, byte_tokenizer, tiny_model
 
 
 def scale(model, pattern, factor, rows=slice(None)):
@@ -80,6 +80,32 @@ def overflowing(checkpoints, architecture, *edits, **settings):
 
     name = "-".join([architecture, *(edit.__name__ for edit in edits), *settings])
     return checkpoints.save(name, build)
+
+
+def trapped_in(checkpoints, tensor):
+    """Only the trap token has anything in channel 0, which one tensor amplifies."""
+
+    def build():
+        model = tiny_model("llama")
+        model.model.embed_tokens.weight.data[:, 0] = 0
+        model.model.embed_tokens.weight.data[TRAP_TOKEN, 0] = 20
+        model.lm_head.weight.data[TRAP_TOKEN] = 0
+        model.model.layers[0].self_attn.o_proj.weight.data[0] = 0
+        model.get_parameter(f"model.layers.0.{tensor}.weight").data[:, 0] = 30_000
+        return model, byte_tokenizer()
+
+    return checkpoints.save(f"trapped-{tensor}", build)
+
+
+def rare_stream(model):
+    """Only the trap token sends the stream past 65,504, which no fold can cure."""
+    embedding, block = model.model.embed_tokens.weight.data, model.model.layers[0]
+    embedding[:, 0], embedding[TRAP_TOKEN, 0] = 0, 20
+    model.lm_head.weight.data[TRAP_TOKEN] = 0
+    block.self_attn.o_proj.weight.data[0] = 0
+    block.mlp.gate_proj.weight.data[3] = block.mlp.up_proj.weight.data[3] = 0
+    block.mlp.gate_proj.weight.data[3, 0] = block.mlp.up_proj.weight.data[3, 0] = 10
+    block.mlp.down_proj.weight.data[:, 3] = torch.linspace(-30, 30, 64)
 
 
 def smollm2(checkpoints):

@@ -53,7 +53,8 @@ class Probe(Faults):
         elif how == "reload":
             self.reload_weights(tensors)
         else:
-            self.weight_transfer_engine.receive_weights = lambda _: (
+            # In place of the transport.
+            self.weight_transfer_engine.update_weights = lambda _: (
                 self.model_runner.model.load_weights(tensors)
             )
             self.start_weight_update()

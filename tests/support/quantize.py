@@ -172,3 +172,20 @@ def _write(source, folder, tensors, config):
     (folder / "config.json").write_text(json.dumps(config))
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return folder
+
+
+def write_fp8(source, folder):
+    """One scale for each projection, as vLLM's own `fp8` checkpoints have."""
+    tensors = {}
+    for name, tensor in load_file(source / "model.safetensors").items():
+        if "proj" in name and tensor.ndim == 2:
+            scale = tensors[f"{name}_scale"] = tensor.abs().max() / 448
+            tensor = (tensor / scale).to(torch.float8_e4m3fn)
+        tensors[name] = tensor
+    config = json.loads((source / "config.json").read_text()) | {"dtype": "float16"}
+    config["quantization_config"] = {
+        "quant_method": "fp8",
+        "activation_scheme": "dynamic",
+        "ignored_layers": ["lm_head"],
+    }
+    return _write(source, folder / "fp8", tensors, config)

@@ -1,13 +1,14 @@
-"""`python -m tests.support.cards.describe CARD JSON` prints, for each named set of
-engine arguments, the configuration and attention backend that vLLM resolves."""
+"""`python -m tests.support.cards.describe JSON` prints, for each named set of engine
+arguments, what vLLM resolves and builds on the card that `SIMULATED_CARD` names."""
 
 import dataclasses
 import json
+import logging
+import multiprocessing
 import sys
+from logging.handlers import BufferingHandler
 
-import torch
-
-from tests.support.cards import CARDS, driver
+import tests.support.cards.machine  # noqa: F401
 
 
 def flatten(value, path=""):
@@ -29,58 +30,70 @@ def flatten(value, path=""):
 def describe(arguments):
     from vllm.config import set_current_vllm_config
     from vllm.engine.arg_utils import EngineArgs
-    from vllm.v1.attention.selector import _cached_get_attn_backend, get_attn_backend
+    from vllm.v1.attention.selector import get_attn_backend
 
-    _cached_get_attn_backend.cache_clear()
     try:
         config = EngineArgs(**arguments).create_engine_config()
         model = config.model_config
         with set_current_vllm_config(config):
             backend = get_attn_backend(model.get_head_size(), model.dtype, "auto")
-            linear = config.quant_config and quantized_linear(config)
+            found = {"attention": backend.get_name(), "config": flatten(config)}
+            return found | (build(config) if config.quant_config else {})
     except ValueError as error:
         return {"error": str(error)}
-    return {
-        "attention": backend.get_name(),
-        "linear": linear,
-        "config": flatten(config),
-    }
 
 
-def quantized_linear(config):
-    """What would run a large layer: one of vLLM's kernels, or a method's name."""
-    from vllm.model_executor.kernels import linear as kernels
-    from vllm.model_executor.layers.linear import LinearBase
+def build(config):
+    """The kernels of the model's layers, as vLLM names them, and what we log."""
+    from vllm.model_executor.model_loader.utils import initialize_model
+    from vllm.model_inspection import collect_layer_backends
+    from vllm.platforms import current_platform
+    from vllm.utils.network_utils import get_file_store_init_method
+    from vllm.utils.torch_utils import set_default_torch_dtype
+    from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
+
+    init_worker_distributed_environment(
+        config, 0, get_file_store_init_method(), 0, "gloo"
+    )
+    current_platform.prepare_worker(config)
+    with set_default_torch_dtype(config.model_config.dtype):
+        model = initialize_model(config)
+    logging.getLogger("vllm.platform_plugins").addHandler(log := BufferingHandler(99))
+    current_platform.report_sums(config, model)
+    names = {layers.backend for layers in collect_layer_backends(model)}
+    return {"kernels": sorted(names), "log": [r.getMessage() for r in log.buffer]}
+
+
+def check_attention(_):
+    """`selftest`'s rows for vLLM's own backends, on a few of its cases."""
+    import torch
+
+    from platform_plugins.engine import stock_attention
+    from platform_plugins.kernels.conformance.runner import run_check
+
+    wanted = ("head 80, groups of 3", "window over NaN", "NaN in unused slots, decode")
+    checks = stock_attention.checks(torch.device("cpu"))
+    chosen = [c for c in checks if c.case in wanted and c.dtype == torch.float16]
+    results = zip(chosen, map(run_check, chosen), strict=True)
+    return [
+        (c.implementation, r.status.name, r.traceback or r.reason) for c, r in results
+    ]
+
+
+def main():
+    import vllm.model_executor.models.transformers
+    import vllm.v1.worker.gpu.model_runner  # noqa: F401
+    from vllm.model_executor.models import registry
     from vllm.platforms import current_platform
 
-    from platform_plugins.quantization.awq import AwqFormat
-    from platform_plugins.quantization.stock import describe_layer
-
-    ranking = {key: list(order) for key, order in kernels._POSSIBLE_KERNELS.items()}
-    current_platform.prepare_worker(config)
-    prefix = "model.layers.0.mlp.down_proj"
-    layer = LinearBase(
-        4096,
-        4096,
-        False,
-        False,
-        torch.half,
-        config.quant_config,
-        prefix,
-        disable_tp=True,
-    )
-    name = type(layer.quant_method).__name__
-    if name in ("AutoAWQMarlinLinearMethod", "AutoGPTQLinearMethod"):
-        settings = config.quant_config
-        like = AwqFormat(settings.weight_bits, settings.group_size, "GPTQ" in name)
-        name = kernels.choose_mp_linear_kernel(describe_layer(layer, like)).__name__
-    kernels._POSSIBLE_KERNELS.update(ranking)
-    return name
+    registry._run_in_subprocess = lambda inspect: inspect()
+    found = {"platform": type(current_platform).__name__}
+    for name, case in json.loads(sys.argv[1]).items():
+        # A process each, since a worker's choices last as long as it does.
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            found[name] = pool.apply(describe if case else check_attention, [case])
+    print("\n" + json.dumps(found))
 
 
 if __name__ == "__main__":
-    driver.install(CARDS[sys.argv[1]])
-    from vllm.platforms import current_platform
-
-    cases = {name: describe(case) for name, case in json.loads(sys.argv[2]).items()}
-    print("\n" + json.dumps({"platform": type(current_platform).__name__, **cases}))
+    main()

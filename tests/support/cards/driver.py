@@ -32,11 +32,10 @@ def _load_empty_libcuda():
         ctypes.CDLL(library.name)
 
 
-def _module(name, **attributes):
-    sys.modules[name] = module = types.ModuleType(name)
-    module.__spec__ = importlib.machinery.ModuleSpec(name, None)
-    vars(module).update(attributes)
-    return module
+def module(name, **attributes):
+    sys.modules[name] = made = types.ModuleType(name)
+    made.__spec__ = importlib.machinery.ModuleSpec(name, None)
+    vars(made).update(attributes)
 
 
 def _nvidia(card):
@@ -66,7 +65,7 @@ def _amd(card):
         "device_id": "0x0000",
         "market_name": card.name,
     }
-    _module(
+    module(
         "amdsmi",
         AmdSmiException=OSError,
         AmdSmiMemoryType=types.SimpleNamespace(VRAM=0),
@@ -81,8 +80,8 @@ def _amd(card):
     )
     import vllm._C_stable_libtorch  # noqa: F401
 
-    _module("vllm._C")
-    _module("vllm._rocm_C")
+    module("vllm._C")
+    module("vllm._rocm_C")
     torch.version.hip, torch.version.cuda = "7.2.0", None
     import rocm_plugin.detection
 

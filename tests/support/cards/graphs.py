@@ -10,6 +10,7 @@ import weakref
 from collections import Counter, defaultdict
 from contextlib import contextmanager
 from functools import partial
+from unittest import mock
 
 import torch
 from torch._inductor.codecache import CppPythonBindingsCodeCache
@@ -24,28 +25,27 @@ _pools = defaultdict(weakref.WeakSet)
 _PYTHON_NAMESPACES = ("vllm", "vllm_ir", "platform_plugins")
 
 
-class Graph(TorchDispatchMode):
+class Graph:
     """Stands in for `torch.cuda.CUDAGraph`."""
 
     def __init__(self):
-        super().__init__()
         self.kernels = []
 
     def capture_begin(self, pool=None, **_):
         global _capturing
         if pool is not None:
-            # c10's allocator asserts this.
-            assert pool not in _pools or _pools[pool], (
-                "the pool's graphs were all freed"
-            )
+            assert _pools.get(pool, True), "c10 refuses a pool whose graphs are gone"
             _pools[pool].add(self)
-        _capturing = self.__enter__()
+        _capturing = self
+        if not _recorder.depth:
+            _recorder.__enter__()
 
     def capture_end(self):
         global _capturing
-        self.__exit__(None, None, None)
         _capturing = None
         counts["captures"] += 1
+        if not _recorder.depth:
+            _recorder.__exit__(None, None, None)
 
     def replay(self):
         counts["replays"] += 1
@@ -53,11 +53,18 @@ class Graph(TorchDispatchMode):
             for kernel in self.kernels:
                 kernel()
 
+
+class _Recorder(TorchDispatchMode):
+    depth = 0
+    """Inside an operator, vLLM may end one graph and begin the next."""
+
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         kwargs = kwargs or {}
+        if _capturing is None:
+            return operator(*args, **kwargs)
         if operator.namespace in _PYTHON_NAMESPACES:
-            with self:
-                keys = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+            keys = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+            with self, mock.patch.object(self, "depth", self.depth + 1):
                 return operator.redispatch(keys, *args, **kwargs)
         call = _bound(operator, args, kwargs)
         result = operator(*args, **kwargs)
@@ -67,8 +74,11 @@ class Graph(TorchDispatchMode):
             result.zero_()  # the kernels that would fill it do not run in a capture
         elif operator._schema.is_mutable or any(fresh):
             outputs = [x.detach() for x in _tensors(result)]
-            self.kernels.append(partial(_repeat, call, outputs, fresh))
+            _capturing.kernels.append(partial(_repeat, call, outputs, fresh))
         return result
+
+
+_recorder = _Recorder()
 
 
 def _repeat(call, outputs, fresh):
@@ -122,7 +132,14 @@ def install():
     torch.cpu.graph_pool_handle = itertools.count(1).__next__
     torch.cuda.is_current_stream_capturing = lambda: _capturing is not None
 
-    InterpretedFunction.run = _launching(InterpretedFunction.run)
+    interpret = _launching(InterpretedFunction.run)
+
+    def run(kernel, *args, grid, **kwargs):
+        if callable(grid):  # on the host, and with the caller's own arguments
+            grid = grid(dict(zip(kernel.arg_names, args, strict=False)) | kwargs)
+        return interpret(kernel, *args, grid=grid, **kwargs)
+
+    InterpretedFunction.run = run
     stock = CppPythonBindingsCodeCache.load_pybinding_async
 
     def load(*args, **kwargs):

@@ -4,10 +4,15 @@ As on a card, touching a part of the extensible KV cache that is not mapped is a
 """
 
 import ctypes
+import gc
 import mmap
+import types
 from collections import defaultdict
+from contextlib import nullcontext
 
 import torch
+
+from tests.support.cards.driver import module
 
 _GRANULE = 2 << 20
 _MAP_FIXED = 0x10
@@ -52,10 +57,41 @@ def _anonymous(address, size, protection):
     return _mmap(address, size, protection, flags, -1, 0)
 
 
+class SleepingAllocator:
+    """The methods of vLLM's `CuMemAllocator`. What it discards wakes as zeros."""
+
+    def use_memory_pool(self, tag=None):
+        return nullcontext()
+
+    def cudagraph_pool(self):
+        return nullcontext(torch.cpu.graph_pool_handle())
+
+    def sleep(self, offload_tags, discardable=()):
+        for item in gc.get_objects():
+            if issubclass(type(item), torch.nn.Parameter):
+                storage = item.untyped_storage()
+                if not item.is_meta and storage.data_ptr() in discardable:
+                    storage.fill_(0)
+
+    def wake_up(self, tags=None):
+        pass
+
+    def get_current_usage(self):
+        return 0
+
+
 def install(card):
     from vllm.utils import extensible_tensor, vmm_driver
     from vllm.v1.worker import extensible_kv_cache, gpu_worker
 
+    allocator = types.SimpleNamespace(instance=None, get_instance=SleepingAllocator)
+    module(
+        "vllm.device_allocator.cumem", CuMemAllocator=allocator, cumem_available=True
+    )
+    if card.is_amd:
+        from vllm.platforms import rocm_device_memory
+
+        rocm_device_memory.exact_free_memory = lambda device: None  # it reads sysfs
     driver = VirtualMemory()
     vmm_driver.get_vmm_driver = extensible_tensor.get_vmm_driver = lambda: driver
     gpu_worker.vmm_unavailable_reason = lambda *_: None
@@ -68,9 +104,9 @@ def install(card):
     total = extensible_kv_cache.KV_CACHE_MARGIN_FLOOR_BYTES * 9 // 8 + 12345
     torch.accelerator.get_memory_info = lambda *_: (total - driver.in_use, total)
     # What torch itself allocates is not counted.
-    for module in (torch.accelerator, torch.cuda):
-        module.memory_stats = lambda *_: defaultdict(int)
-        module.reset_peak_memory_stats = lambda *_: None
+    for api in (torch.accelerator, torch.cuda):
+        api.memory_stats = lambda *_: defaultdict(int)
+        api.reset_peak_memory_stats = lambda *_: None
         for name in ("memory_reserved", "memory_allocated", "max_memory_allocated"):
-            setattr(module, name, lambda *_: 0)
+            setattr(api, name, lambda *_: 0)
     torch.cuda.set_per_process_memory_fraction = lambda *_: None

@@ -1,5 +1,6 @@
 """The host stands in for the device that vLLM's GPU worker opens."""
 
+import sys
 import types
 from unittest import mock
 
@@ -19,7 +20,13 @@ def install(card):
     buffer_utils.is_uva_available = lambda: True
     system_utils.cuda_is_in_bad_fork = lambda: False
     repair_interpreter()
+    _interpret_every_kernel()
+    _sort_for_top_p()
     _open_the_host()
+    # To vLLM's own checks, and not to torch's, every tensor is on the card.
+    torch.Tensor.is_cuda = property(
+        lambda _: sys._getframe(1).f_globals["__name__"].startswith("vllm.")
+    )
     # Scalar C++ compiles several times as fast.
     torch._inductor.config.cpp.simdlen = 1
 
@@ -36,6 +43,7 @@ def _retarget_platform():
     stock.device_type = stock.device_name = "cpu"
     stock.dispatch_key, stock.dist_backend = "CPU", "gloo"
     stock.get_device_communicator_cls = Platform.get_device_communicator_cls
+    stock.num_compute_units = classmethod(lambda cls, device_id=0: 8)
     stock.is_pin_memory_available = classmethod(lambda cls: False)
 
 
@@ -54,8 +62,37 @@ def _describe_device(card):
     )
     torch.cuda.get_device_properties = lambda device=None: properties
     torch.accelerator.device_count = lambda: 4
-    torch.accelerator.current_device_index = lambda: 0
+    torch.accelerator.current_device_index = torch.cuda.current_device = lambda: 0
     torch.accelerator.set_device_index = lambda device: None
+
+
+def _interpret_every_kernel():
+    import triton.language as tl
+    import vllm.third_party.flash_linear_attention.ops as linear_attention
+    from triton.runtime.autotuner import Autotuner
+    from vllm.model_executor.warmup.jit_warmup import JitWarmupRegistry
+
+    # There is nothing to compile ahead, or to time.
+    JitWarmupRegistry.warmup = lambda self: None
+    Autotuner.run = lambda self, *args, **kwargs: self.fn.run(
+        *args, **kwargs | self.configs[0].all_kwargs()
+    )
+    # The interpreter swaps Triton's functions at each launch, and so misses aliases.
+    for name, module in list(sys.modules.items()):
+        if name.startswith(linear_attention.__name__):
+            for alias in vars(module).keys() & {"exp", "exp2", "log", "log2"}:
+                setattr(module, alias, lambda x, alias=alias: getattr(tl, alias)(x))
+
+
+def _sort_for_top_p():
+    """The Triton kernel's programs wait for each other, so they cannot take turns."""
+    from vllm.v1.sample.ops import topk_topp_sampler, topk_topp_triton
+
+    def apply(*args, **_):
+        return topk_topp_sampler.apply_top_k_top_p_pytorch(*args[:3])
+
+    for module in (topk_topp_sampler, topk_topp_triton):
+        module.apply_top_k_top_p_triton = apply
 
 
 def _open_the_host():

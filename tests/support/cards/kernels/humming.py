@@ -36,7 +36,6 @@ def install(card):
     humming.device._get_device_info_extension = lambda: extension
     stock = humming.device.DeviceInfo.__new__
     humming.device.DeviceInfo.__new__ = lambda cls, index=None: stock(cls, 0)
-    torch.cuda.current_device = lambda: 0
     torch.cuda.device.__enter__ = torch.cuda.device.__exit__ = lambda *_: None
 
     humming.transform.transform_humming_tensors = lambda config, tensors, **_: (
