@@ -64,14 +64,7 @@ def _prepare(backend: Any, inputs: Inputs, output: torch.Tensor) -> Launch:
                 attn_backend=backend,
                 **({} if inputs.sinks is None else {"sinks": inputs.sinks}),
             )
-        spec = backend.customize_spec(
-            kv_cache_interface.FullAttentionSpec(
-                block_size=block_size,
-                num_kv_heads=num_kv_heads,
-                head_size=head_size,
-                dtype=query.dtype,
-            )
-        )
+        spec = backend.customize_spec(layer.get_kv_cache_config(config).spec)
         common = _metadata(inputs)
         builder = backend.get_builder_cls()(spec, [_LAYER], config, query.device)
         metadata = builder.build(0, common)

@@ -143,7 +143,9 @@ def test_auto_leaves_bfloat16_and_the_users_own_choice_alone(resolve):
 
 def test_selftest_checks_rocm_attn(resolve):
     rows = [row for row in resolve("rx6800")["selftest"] if row[0] == "ROCM_ATTN"]
-    assert [status for _, status, _ in rows] == ["PASSED"] * 3, rows
+    # Its decode gives values outside the window a weight of zero, and 0 x NaN is NaN.
+    assert [status for _, status, _ in rows] == ["PASSED", "FAILED", "PASSED"], rows
+    assert "are NaN" in rows[1][2]
 
 
 def test_a_backend_that_cannot_honour_the_option_is_an_error(resolve):
@@ -199,7 +201,9 @@ def test_quantized_layers_get_the_fastest_safe_stock_kernel(resolve, card, expec
             found.get("error"),
             found.get("kernels"),
         )
-        assert ("gemm (auto)" in found["log"][-1]) == ("none" not in name), found["log"]
+        # vLLM does not say which kernel auto-round's dense layers have.
+        is_claimed = not name.endswith("none") and "auto-round" not in name
+        assert ("gemm (auto)" in found["log"][-1]) == is_claimed, found["log"]
 
 
 def test_the_log_claims_fp32_only_where_it_holds(resolve):
