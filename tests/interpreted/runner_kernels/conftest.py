@@ -10,7 +10,7 @@ from .batches import Batch
 @pytest.fixture(autouse=True)
 def host_buffers(monkeypatch):
     monkeypatch.setattr(buffer_utils, "is_uva_available", lambda: True)
-    monkeypatch.setattr(structured_outputs, "PIN_MEMORY", False)
+    monkeypatch.setattr(structured_outputs, "PIN_MEMORY", False, raising=False)
 
 
 @pytest.fixture(params=["decode", "mixed", "drafts", "drafts-again"])

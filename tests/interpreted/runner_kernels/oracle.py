@@ -1,6 +1,7 @@
 """Run the same call on vLLM's kernels, under Triton's interpreter, and on ours."""
 
 import copy
+import inspect
 import sys
 from contextlib import contextmanager
 from functools import cache
@@ -94,3 +95,9 @@ def compare(module, name, *args, **kwargs):
         return getattr(module, name)(*own_args, **kwargs), own_args
 
     return compare_runs(run)
+
+
+def build(cls, **arguments):
+    """With those of the arguments that this release of vLLM takes."""
+    taken = inspect.signature(cls).parameters
+    return cls(**{name: value for name, value in arguments.items() if name in taken})

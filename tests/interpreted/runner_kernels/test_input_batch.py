@@ -15,7 +15,7 @@ from .batches import (
     Batch,
     ints,
 )
-from .oracle import compare, compare_runs, our_kernels
+from .oracle import build, compare, compare_runs, our_kernels
 
 CPU = torch.device("cpu")
 
@@ -178,6 +178,7 @@ def test_prompt_embeds():
     requests = [
         SimpleNamespace(
             req_id=str(row),
+            prompt_embeds_offset=0,
             prompt_embeds=None if row == 4 else batch.randn(length, 8),
             prompt_is_token_ids=[i % 2 for i in range(length)] if row == 1 else None,
         )
@@ -195,7 +196,14 @@ def test_prompt_embeds():
     )
 
     def run():
-        state = PromptEmbedsState(MAX_NUM_REQS, 8, torch.float32, CPU)
+        state = build(
+            PromptEmbedsState,
+            max_num_reqs=MAX_NUM_REQS,
+            hidden_size=8,
+            dtype=torch.float32,
+            device=CPU,
+            free_after_prefill=False,
+        )
         for slot, request in zip(slots, requests, strict=True):
             state.add_request(slot, request)
         state.apply_staged_writes()

@@ -18,7 +18,7 @@ from .batches import (
     cumulative,
     ints,
 )
-from .oracle import compare, compare_runs
+from .oracle import build, compare, compare_runs
 
 NUM_WORDS = -(-VOCAB_SIZE // 32)
 
@@ -34,7 +34,13 @@ def test_grammar_bitmask(batch):
 
     def run():
         logits = batch.logits.clone()
-        worker = StructuredOutputsWorker(64, VOCAB_SIZE, logits.device, stride)
+        worker = build(
+            StructuredOutputsWorker,
+            max_num_logits=64,
+            vocab_size=VOCAB_SIZE,
+            device=logits.device,
+            mask_stride=stride,
+        )
         worker.apply_grammar_bitmask(logits, inputs, ["f", "a", "c"], bitmask)
         return logits
 

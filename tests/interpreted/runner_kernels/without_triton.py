@@ -26,6 +26,7 @@ def main():
     assert input_batch.post_update is registered
 
     speculation = SimpleNamespace(
+        draft_temperature_scale=None,
         num_speculative_tokens=2,
         prompt_lookup_min=1,
         prompt_lookup_max=2,
