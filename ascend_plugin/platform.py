@@ -1,7 +1,8 @@
 """The Ascend 910B as a vLLM platform. It runs eagerly, on the vendor's operators."""
 
 import os
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch_npu
@@ -31,6 +32,12 @@ class AscendPlatform(TritonlessPlatform):
 
         super().register_triton_kernel_overrides()
         stand_in_for_cuda()
+
+    @classmethod
+    def top_k_top_p(cls) -> Callable[..., Any]:
+        from ascend_plugin.sampling import apply_top_k_top_p
+
+        return apply_top_k_top_p
 
     @classmethod
     def prepare_worker(cls, vllm_config: "VllmConfig") -> None:

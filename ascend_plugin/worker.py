@@ -12,6 +12,7 @@ from vllm.v1.worker.utils import request_memory
 from ascend_plugin.attention.in_flight import MAX_HELD_BYTES
 from ascend_plugin.startup import check_device
 from platform_plugins.engine.tritonless_worker import TritonlessWorker
+from platform_plugins.kernels.conformance.scan import check_scan
 
 
 class AscendWorker(TritonlessWorker):
@@ -20,6 +21,11 @@ class AscendWorker(TritonlessWorker):
         self.device = torch.device("npu", index)
         current_platform.set_device(self.device)
         check_device()
+        if problem := check_scan(self.device):
+            raise RuntimeError(
+                f"The guards would miss garbage on this card: the scan {problem}. "
+                "Please report this, with the output of `vllm-platform selftest`."
+            )
         # vLLM's process groups take this local rank as the index of their device.
         init_worker_distributed_environment(
             self.vllm_config,

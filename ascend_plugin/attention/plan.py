@@ -15,6 +15,7 @@ from ascend_plugin.attention.limits import (
     MAX_REQUESTS,
 )
 from platform_plugins.kernels.attention_step import AttentionStep
+from platform_plugins.kernels.upload import upload
 from platform_plugins.log import get_logger
 
 logger = get_logger(__name__)
@@ -123,7 +124,7 @@ def _plan_launch(
         # With one query for each request the band is documented as ignored, and TND
         # takes no mask of our own.
         arguments = {"input_layout": "BSH", "sparse_mode": _GIVEN_MASK}
-        lengths = _upload(num_keys, device).view(-1, 1, 1, 1)
+        lengths = upload(num_keys, device).view(-1, 1, 1, 1)
         keys = torch.arange(table.shape[1] * BLOCK_SIZE, device=device)
         mask = (keys < lengths - sliding_window) | (keys >= lengths)
     arguments["actual_seq_lengths_kv"] = num_keys
@@ -138,15 +139,11 @@ def _visible_blocks(
     if last - first < len(requests) and not any(r.first_block for r in requests):
         return block_table[first : last + 1].contiguous()
     device, num_columns = block_table.device, block_table.shape[1]
-    rows = _upload([request.row for request in requests], device)[:, None]
-    firsts = _upload([request.first_block for request in requests], device)[:, None]
+    rows = upload([request.row for request in requests], device)[:, None]
+    firsts = upload([request.first_block for request in requests], device)[:, None]
     width = max(request.num_blocks for request in requests)
     columns = (firsts + torch.arange(width, device=device)).clamp_(max=num_columns - 1)
-    return block_table[rows, columns].contiguous()
-
-
-def _upload(values: list[int], device: torch.device) -> torch.Tensor:
-    return torch.tensor(values, device="cpu").to(device, non_blocking=True)
+    return block_table[rows.expand_as(columns), columns].contiguous()
 
 
 @cache

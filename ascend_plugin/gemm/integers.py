@@ -1,15 +1,17 @@
 """A matrix of 4-bit or 8-bit integers, in the vendor's layout."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 import torch_npu
 
+from ascend_plugin.gemm.conversion import as_nibbles, convert
 from ascend_plugin.gemm.grouped import multiply_experts
 from ascend_plugin.gemm.limits import GROUP_MULTIPLE, MAX_SIDE
-from ascend_plugin.gemm.repack import INT4_PER_WORD, int4_at, repack
-from platform_plugins.kernels.quantized.weight import PackedWeight
+from ascend_plugin.gemm.repack import INT4_PER_WORD, nibble_masks, repack, unpack
+from platform_plugins.kernels.quantized.weight import INT4, INT8, PackedWeight
 
 Piece = tuple[slice, torch.Tensor, torch.Tensor, torch.Tensor | None]
 """A range of the inputs, with its codes, scales and offsets."""
@@ -18,24 +20,43 @@ _FLOAT32_SLICE = 1 << 23  # weights that are unpacked at a time
 
 
 class IntegerMatrix(torch.nn.Module):
-    """The buffers are those of `Panels`."""
+    """`Panels` on the device."""
 
-    codes: torch.Tensor
     scales: torch.Tensor
     offsets: torch.Tensor | None
 
     def __init__(self, weight: PackedWeight, dtype: torch.dtype) -> None:
         super().__init__()
-        for name, tensor in vars(repack(weight, dtype)).items():
+        device, held = weight.data.device, convert(weight, dtype)
+        # The grouped matmul takes 8 bits only with one scale to a row.
+        self._reads_twice = bool(held.num_experts) and (
+            held.encoding == INT8 and held.group_size != held.in_features
+        )
+        held = as_nibbles(held) if self._reads_twice else held
+        panels = repack(held, dtype)
+        self._out_features, self._in_features = held.out_features, held.in_features
+        self._group_size, self._width = held.group_size, panels.scales.shape[-1]
+        self._is_int4 = held.encoding == INT4
+        self._step = self._inputs_within(MAX_SIDE)
+
+        def keep(name: str, tensor: torch.Tensor | None) -> Any:
+            tensor = None if tensor is None else tensor.to(device)
             self.register_buffer(name, tensor, persistent=False)
-        self._out_features = weight.out_features
-        self._in_features = weight.in_features
-        self._group_size = weight.group_size
-        self._width = self.scales.shape[-1]
-        self._is_int4 = self.codes.dtype == torch.int32
+            return tensor
+
+        keep("scales", panels.scales)
+        keep("offsets", panels.offsets)
+        # A storage for each launch: the matmuls misread int4 that starts at an offset.
+        launches = [p.split(self._step) for p in panels.codes]
+        self._codes: list[list[torch.Tensor]] = [
+            [keep(f"codes_{i}_{j}", codes) for j, codes in enumerate(panel)]
+            for i, panel in enumerate(
+                [[panels.codes]] if held.num_experts else launches
+            )
+        ]
 
     def multiply(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        num_panels = len(self.codes)
+        num_panels = len(self._codes)
         if bias is not None:
             bias = bias.to(torch.float32 if x.dtype == torch.bfloat16 else x.dtype)
             if padding := num_panels * self._width - self._out_features:
@@ -49,11 +70,10 @@ class IntegerMatrix(torch.nn.Module):
         )
 
     def multiply_in_float32(self, x: torch.Tensor) -> torch.Tensor:
-        outputs = []
-        for panel in range(len(self.codes)):
+        outputs, step = [], self._inputs_within(_FLOAT32_SLICE // self._width)
+        for panel in range(len(self._codes)):
             sums = x.new_zeros(len(x), self._width)
-            pieces = self._pieces(panel, _FLOAT32_SLICE // self._width)
-            for inputs, codes, scales, offsets in pieces:
+            for inputs, codes, scales, offsets in self._pieces(panel, step):
                 sums += x[:, inputs] @ self._unpack(codes, scales, offsets)
             outputs.append(sums)
         return self._join(outputs)
@@ -64,20 +84,28 @@ class IntegerMatrix(torch.nn.Module):
         # With one group to a row, the operator wants no axis for groups.
         scales = self.scales.squeeze(1)
         offsets = None if self.offsets is None else self.offsets.squeeze(1)
-        products = multiply_experts(x, expert_ids, self.codes, scales, offsets)
+        x = torch.cat((x, x), dim=1) if self._reads_twice else x
+        products = multiply_experts(x, expert_ids, self._codes[0][0], scales, offsets)
         return self._join([products])
 
     def lookup(self, token_ids: torch.Tensor) -> torch.Tensor:
-        panels, columns = token_ids // self._width, token_ids % self._width
+        columns = token_ids % self._width
+        rows = self._columns(0, columns)
+        for panel in range(1, len(self._codes)):
+            is_here = token_ids >= panel * self._width
+            rows = torch.where(is_here, self._columns(panel, columns), rows)
+        return rows.T.contiguous()
+
+    def _columns(self, panel: int, columns: torch.Tensor) -> torch.Tensor:
+        words = columns // INT4_PER_WORD if self._is_int4 else columns
+        codes = torch.cat([part.index_select(1, words) for part in self._codes[panel]])
         if self._is_int4:
-            words = self.codes[panels, :, columns // INT4_PER_WORD]
-            codes = int4_at(words, (columns % INT4_PER_WORD * 4).int()[:, None])
-        else:
-            codes = self.codes[panels, :, columns]
-        groups = codes.float().unflatten(1, (-1, self._group_size))
+            codes = unpack(codes, nibble_masks(codes.device)[columns % INT4_PER_WORD])
+        groups = codes.float().unflatten(0, (-1, self._group_size))
         if self.offsets is not None:
-            groups = groups + self.offsets[panels, :, columns].float()[..., None]
-        return (groups * self.scales[panels, :, columns].float()[..., None]).flatten(1)
+            groups = groups + self.offsets[panel].index_select(1, columns)[:, None]
+        scales = self.scales[panel].index_select(1, columns)
+        return (groups * scales[:, None]).flatten(0, 1)
 
     def _multiply_panel(
         self, x: torch.Tensor, panel: int, bias: torch.Tensor | None
@@ -92,29 +120,33 @@ class IntegerMatrix(torch.nn.Module):
                 antiquant_group_size=self._group_size if len(scales) > 1 else 0,
                 inner_precise=0,
             )
-            for inputs, codes, scales, offsets in self._pieces(panel, MAX_SIDE)
+            for inputs, codes, scales, offsets in self._pieces(panel, self._step)
         ]
         if len(products) == 1:
             return products[0]
         # The operator has no wider output, so each of these was narrowed already.
         return torch.stack(products).float().sum(dim=0).to(x.dtype)
 
-    def _pieces(self, panel: int, limit: int) -> Iterator[Piece]:
-        """Cuts a panel, between groups, into runs of at most about `limit` inputs."""
+    def _inputs_within(self, limit: int) -> int:
+        """How many inputs to take at a time, so as to cut between groups."""
         total, size = self._in_features, self._group_size
         unit = GROUP_MULTIPLE if size == total else size
-        step = total if total <= limit else max(1, limit // unit) * unit
-        for start in range(0, total, step):
-            inputs = slice(start, start + step)
-            groups = slice(start // size, -(-inputs.stop // size))
-            offsets = None if self.offsets is None else self.offsets[panel, groups]
-            yield inputs, self.codes[panel, inputs], self.scales[panel, groups], offsets
+        return total if total <= limit else max(1, limit // unit) * unit
+
+    def _pieces(self, panel: int, step: int) -> Iterator[Piece]:
+        start, size = 0, self._group_size
+        for launch in self._codes[panel]:
+            for codes in (launch,) if step >= len(launch) else launch.split(step):
+                inputs = slice(start, start := start + len(codes))
+                groups = slice(inputs.start // size, -(-inputs.stop // size))
+                offsets = None if self.offsets is None else self.offsets[panel, groups]
+                yield inputs, codes, self.scales[panel, groups], offsets
 
     def _unpack(
         self, codes: torch.Tensor, scales: torch.Tensor, offsets: torch.Tensor | None
     ) -> torch.Tensor:
         if self._is_int4:
-            codes = torch.stack([int4_at(codes, bit) for bit in range(0, 32, 4)], -1)
+            codes = unpack(codes[..., None], nibble_masks(codes.device))
         groups = codes.float().reshape(len(scales), -1, self._width)
         if offsets is not None:
             groups += offsets.float()[:, None]

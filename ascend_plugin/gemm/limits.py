@@ -2,16 +2,25 @@
 
 import torch
 
-from platform_plugins.kernels.quantized.dequantize import ENCODINGS, FLOAT_TYPES
+from platform_plugins.kernels.quantized.dequantize import FLOAT_TYPES
 from platform_plugins.kernels.quantized.weight import INT4, INT8, PackedWeight
 
 MAX_SIDE = 65535
 MAX_EXPERTS = 1024
 GROUP_MULTIPLE = 32
 
-# The other GGUF types would grow if stored this way, or are not
-# (integer + offset) * scale with a 16-bit offset and scale.
-BITS = {INT4: 4, INT8: 8, ENCODINGS["Q4_0"]: 4, ENCODINGS["Q8_0"]: 8}
+BITS = {INT4: 4, INT8: 8}
+
+
+def is_read(weight: PackedWeight) -> bool:
+    """Whether the matmuls take it as it is, with no conversion."""
+    if weight.encoding in FLOAT_TYPES:
+        return True
+    size = weight.group_size
+    fits = size == weight.in_features or (
+        size % GROUP_MULTIPLE == 0 and size <= MAX_SIDE
+    )
+    return weight.encoding in BITS and fits
 
 
 def objection(weight: PackedWeight, dtype: torch.dtype) -> str | None:
@@ -20,17 +29,13 @@ def objection(weight: PackedWeight, dtype: torch.dtype) -> str | None:
     if weight.num_experts:
         if weight.num_experts > MAX_EXPERTS:
             return f"takes at most {MAX_EXPERTS} experts"
-        if max(weight.in_features, weight.out_features) > MAX_SIDE:
-            return f"takes no experts wider than {MAX_SIDE}"
-    if weight.encoding in FLOAT_TYPES:
-        return None
-    if weight.encoding not in BITS:
-        return f"does not read {weight.encoding.name}"
-    if (size := weight.group_size) != weight.in_features:
-        if size % GROUP_MULTIPLE or size > MAX_SIDE:
-            return f"does not take groups of {size}"
-        if weight.num_experts and BITS[weight.encoding] == 8:
-            return "takes 8-bit experts only with one scale to a row"
+        # 8-bit experts read their input twice.
+        if max(2 * weight.in_features, weight.out_features) > MAX_SIDE:
+            return (
+                f"takes no experts wider than {MAX_SIDE}, or with half as many inputs"
+            )
+    if not is_read(weight) and weight.in_features % GROUP_MULTIPLE:
+        return f"does not take groups of {weight.group_size}"
     if weight.scales is not None and not _fits(weight.scales, dtype):
         return f"needs its scales in {dtype}, and these are out of that range"
     return None

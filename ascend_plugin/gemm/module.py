@@ -3,6 +3,7 @@
 import torch
 
 from ascend_plugin.gemm import limits
+from ascend_plugin.gemm.conversion import convert
 from ascend_plugin.gemm.floats import FloatMatrix
 from ascend_plugin.gemm.integers import IntegerMatrix
 from platform_plugins.kernel_choice import log_choice
@@ -12,9 +13,8 @@ from platform_plugins.kernels.quantized.weight import PackedWeight
 
 
 class AscendGemm(QuantizedGemm):
-    """Codes and zero points are kept exactly, and so are scales that are stored in
-    the activations' type. Other scales are rounded to that type once, at load: a
-    float16 scale moves by at most 1 part in 256 under bfloat16 activations.
+    """Scales are rounded to the activations' type once, at load: a float16 scale
+    moves by at most 1 part in 256 under bfloat16. See `conversion` for GGUF's types.
     """
 
     # CANN documents the weight-only matmul on Atlas A2 as not deterministic.
@@ -31,6 +31,10 @@ class AscendGemm(QuantizedGemm):
     @classmethod
     def objection(cls, weight: PackedWeight, dtype: torch.dtype) -> str | None:
         return limits.objection(weight, dtype)
+
+    @classmethod
+    def as_held(cls, weight: PackedWeight, dtype: torch.dtype) -> PackedWeight:
+        return convert(weight, dtype)
 
     def forward(
         self,

@@ -1,6 +1,7 @@
 """Turns packed weights into the layout that the vendor's matmuls read."""
 
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 import torch.nn.functional as F
@@ -8,8 +9,7 @@ import torch.nn.functional as F
 from ascend_plugin.gemm.limits import BITS, MAX_SIDE
 from platform_plugins.kernel_choice import log_choice
 from platform_plugins.kernels.quantized.fields import bit_fields
-from platform_plugins.kernels.quantized.scalar_types import SCALAR_TYPES
-from platform_plugins.kernels.quantized.weight import INT4, PackedWeight
+from platform_plugins.kernels.quantized.weight import PackedWeight
 
 INT4_PER_WORD = 8
 _PANEL_ALIGNMENT = 256  # so that every panel starts at a well-aligned address
@@ -29,10 +29,11 @@ class Panels:
     scales: torch.Tensor
     """[num_groups, width], in the activations' type"""
     offsets: torch.Tensor | None
-    """Like `scales`. They are whole numbers within 128, so exact in either type."""
+    """Like `scales`."""
 
 
 def repack(weight: PackedWeight, dtype: torch.dtype) -> Panels:
+    """For int4 or int8 on the host."""
     width = _panel_width(weight.out_features)
     if weight.num_experts:
         parts = [weight.expert(index) for index in range(weight.num_experts)]
@@ -53,15 +54,16 @@ def repack(weight: PackedWeight, dtype: torch.dtype) -> Panels:
 
     for index, part in enumerate(parts):
         count = part.out_features
-        unsigned, part_scales = _read(part)
+        unsigned = bit_fields(part.data, 4) if bits == 4 else part.data
+        assert part.scales is not None
         codes[index] = pack(F.pad(unsigned.T, (0, width - count)), bits)
-        scales[index, :, :count] = part_scales.T.to(dtype)
+        scales[index, :, :count] = part.scales.T.to(dtype)
         if offsets is not None and part.zeros is not None:
             # The operators add: code - zero = (code - middle) + (middle - zero).
-            offsets[index, :, :count] = 2 ** (bits - 1) - part.zeros.T.to(dtype)
-    if part_scales.dtype != dtype:
+            offsets[index, :, :count] = 2 ** (bits - 1) - part.zeros.T.float()
+    if weight.scales is not None and weight.scales.dtype != dtype:
         log_choice(
-            f"{weight.encoding.name} scales stored in {part_scales.dtype}",
+            f"{weight.encoding.name} scales stored in {weight.scales.dtype}",
             str(dtype),
             "the matmul takes them in the activations' type, so they are rounded to it",
         )
@@ -80,18 +82,16 @@ def pack(unsigned: torch.Tensor, bits: int) -> torch.Tensor:
     return (signed[:, 0::2] + signed[:, 1::2] * 16).contiguous().view(torch.int32)
 
 
-def int4_at(words: torch.Tensor, shift: torch.Tensor | int) -> torch.Tensor:
-    """The signed code that starts at bit `shift` of each word."""
-    return (((words >> shift) & 15) ^ 8) - 8
+def unpack(words: torch.Tensor, masks: torch.Tensor) -> torch.Tensor:
+    """The signed codes under `nibble_masks`, as float32. Shifts would be slow."""
+    lowest_bits = (masks & -masks).float()
+    codes = (words & masks).float() / lowest_bits
+    return torch.where(codes >= 8, codes - 16, codes)
 
 
-def _read(weight: PackedWeight) -> tuple[torch.Tensor, torch.Tensor]:
-    """Unsigned codes [out_features, in_features], and their scales."""
-    data, encoding = weight.data, weight.encoding
-    if weight.scales is not None:
-        return bit_fields(data, 4) if encoding == INT4 else data, weight.scales
-    factors = SCALAR_TYPES[encoding](data.reshape(-1, encoding.block_bytes))
-    return factors.codes.reshape(len(data), -1), factors.scale.reshape(len(data), -1)
+@cache
+def nibble_masks(device: torch.device) -> torch.Tensor:
+    return (15 << torch.arange(0, 32, 4, device="cpu")).int().to(device)
 
 
 def _panel_width(out_features: int) -> int:

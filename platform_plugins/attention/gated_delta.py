@@ -16,6 +16,8 @@ from vllm.v1.attention.backend import AttentionMetadataBuilder, CommonAttentionM
 from vllm.v1.attention.backends.gdn_attn import GDNAttentionBackend
 
 from platform_plugins.kernels.gated_delta import causal_convolution, gated_delta_rule
+from platform_plugins.kernels.pools import read_blocks, write_blocks
+from platform_plugins.kernels.upload import upload
 
 Core = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 """From [num_tokens, ...] Q, K and V side by side, b and a, to the heads' outputs."""
@@ -60,7 +62,7 @@ class StateStepBuilder(AttentionMetadataBuilder):
 
         step, table = [], common.block_table_tensor
         for (length, has_state), rows in alike.items():
-            requests, firsts, old, new = torch.tensor(rows).to(self.device).unbind(1)
+            requests, firsts, old, new = upload(rows, self.device).unbind(1)
             step.append(
                 Sequences(
                     firsts[:, None] + torch.arange(length, device=self.device),
@@ -121,15 +123,17 @@ def _cached_core(
     # vLLM's profiling run has no cache.
     for group in (context.attn_metadata or {}).get(name, ()):
         windows, states = layer.kv_cache[:2]
-        if is_conv_state_dim_first():
-            windows = windows.mT
+        turned = (lambda x: x.mT) if is_conv_state_dim_first() else (lambda x: x)
+        window = state = None
         # A new request's block is not read at all: it holds whatever was there before.
-        old = [None if group.read is None else x[group.read] for x in (windows, states)]
+        if group.read is not None:
+            window = turned(read_blocks(windows, group.read))
+            state = read_blocks(states, group.read)
         inputs = [x[group.tokens] for x in (qkv, b, a)]
-        heads, window, state = _advance(layer, inputs, *old)
+        heads, window, state = _advance(layer, inputs, window, state)
         output[group.tokens] = heads.to(output.dtype)
-        windows[group.write] = window.to(windows.dtype)
-        states[group.write] = state.to(states.dtype)
+        write_blocks(windows, group.write, turned(window))
+        write_blocks(states, group.write, state)
     return output
 
 

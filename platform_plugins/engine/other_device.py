@@ -5,9 +5,18 @@ Delete each when the runner uses `torch.accelerator` throughout, or asks the pla
 
 from contextlib import nullcontext
 from functools import partial
+from typing import Any
 
 import torch
+from vllm.triton_utils.dispatcher import register_kernels
 from vllm.v1.worker.gpu import buffer_utils
+
+
+class _SignedBuffer(buffer_utils.NonUvaBuffer):
+    """Ascend cannot zero uint64, which holds only addresses that we never read."""
+
+    def __init__(self, size: Any, dtype: torch.dtype) -> None:
+        super().__init__(size, torch.int64 if dtype == torch.uint64 else dtype)
 
 
 def stand_in_for_cuda() -> None:
@@ -17,4 +26,5 @@ def stand_in_for_cuda() -> None:
     torch.cuda.current_stream = partial(torch.accelerator.current_stream)  # type: ignore[assignment]
     torch.cuda.stream = lambda stream: stream or nullcontext()  # type: ignore[assignment, return-value]
     # vLLM takes pinned memory to mean that the device can read the host's.
-    buffer_utils.is_uva_available = lambda: False
+    register_kernels({"vllm.utils.platform_utils.is_uva_available": lambda: False})
+    buffer_utils.NonUvaBuffer = _SignedBuffer

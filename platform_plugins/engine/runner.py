@@ -23,6 +23,8 @@ from platform_plugins.engine.sampler import watch_samplers
 from platform_plugins.engine.scheduler import ORDERS, GuardedScheduler
 from platform_plugins.engine.worker import GuardedWorker
 from platform_plugins.guards.recovery import Report
+from platform_plugins.kernels.pools import zero_blocks
+from platform_plugins.kernels.upload import upload
 from platform_plugins.log import get_logger
 from platform_plugins.mixing import mix_into
 from platform_plugins.options import Options, read_options
@@ -95,7 +97,7 @@ class GuardedRunner(GPUModelRunner):
         for layer in self.compilation_config.static_forward_context.values():
             if isinstance(layer, MambaBase):
                 for states in layer.kv_cache:
-                    states[block_ids] = 0
+                    zero_blocks(states, upload(block_ids, states.device))
 
     def _start_sentinel(self, options: Options) -> None:
         if self.sampler is None:  # a pooling model, or not the last pipeline stage

@@ -1,5 +1,6 @@
 """A platform with no Triton, which runs vLLM's GPU runner on our torch kernels."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from platform_plugins.engine.compat import is_unset
@@ -19,7 +20,12 @@ class TritonlessPlatform(PluginPlatform):
     def register_triton_kernel_overrides(cls) -> None:
         from platform_plugins.engine.runner_kernels import register_runner_kernels
 
-        register_runner_kernels()
+        register_runner_kernels(cls.top_k_top_p())
+
+    @classmethod
+    def top_k_top_p(cls) -> Callable[..., Any] | None:
+        """The device's own `apply_top_k_top_p(logits, k, p)`, if it has one."""
+        return None
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:

@@ -12,6 +12,7 @@ from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
 
+from platform_plugins.kernels.maxima import row_maxima
 from platform_plugins.mixing import replaced
 
 
@@ -101,7 +102,7 @@ def row_peaks(x: torch.Tensor, num_rows: int) -> torch.Tensor:
 
 def _peaks(rows: torch.Tensor) -> torch.Tensor:
     rows = rows.abs()
-    return torch.where(rows.isinf().any(dim=1), torch.inf, rows.amax(dim=1).float())
+    return torch.where(rows.isinf().any(dim=1), torch.inf, row_maxima(rows).float())
 
 
 @contextmanager

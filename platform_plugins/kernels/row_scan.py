@@ -5,6 +5,8 @@ from enum import IntEnum
 
 import torch
 
+from platform_plugins.kernels.maxima import row_maxima
+
 RowScan = Callable[[torch.Tensor, bool], torch.Tensor]
 
 
@@ -22,12 +24,14 @@ def scan_rows(logits: torch.Tensor, blank: bool) -> torch.Tensor:
     With `blank`, bad rows are set to zero in place: some samplers crash on them, or
     return an id outside the vocabulary. The caller must drop their tokens.
     """
-    peak = logits.amax(dim=-1)  # NaN wins over every other value
+    peak = row_maxima(logits)
     states = (
         peak.nan_to_num(RowState.NAN, RowState.INF, RowState.ALL_MASKED)
         - peak.nan_to_num(0, 0, 0)
     ).to(torch.int32)
-    if blank:
+    if blank and logits.device.type != "cpu":
+        logits.masked_fill_((states != 0).unsqueeze(-1), 0)
+    elif blank:
         # As integers, where 0 times NaN is 0. On a CPU, masked_fill takes 30x as long.
         bits = logits.view(torch.int16 if logits.element_size() == 2 else torch.int32)
         bits.mul_((states == 0).to(bits.dtype).unsqueeze(-1))

@@ -19,6 +19,7 @@ import torch
 from torch.nn.functional import pad
 
 from platform_plugins.kernels.attention_step import AttentionStep
+from platform_plugins.kernels.upload import upload
 
 # Bounds a tile's fp32 scores and its fp32 copy of K and V, to about 16 MiB each.
 _TILE_ELEMENTS = 1 << 22
@@ -225,7 +226,7 @@ def _plan_tile(
     sliding_window: int | None,
 ) -> Tile:
     device, block_size = kv_cache.device, kv_cache.shape[2]
-    columns = torch.tensor(spans, device=device).split(1, dim=1)
+    columns = upload(spans, device).split(1, dim=1)
     requests, first_tokens, first_positions, first_keys, _ = columns
     longest = max(span.num_keys for span in spans)
     query_offsets = torch.arange(num_queries, device=device)
@@ -234,7 +235,7 @@ def _plan_tile(
 
     # Padding rereads the span's last key: a zero weight times a stale NaN is NaN.
     read = torch.minimum(key_positions, query_positions[:, -1:])
-    blocks = block_table[requests, read // block_size]
+    blocks = block_table[requests.expand_as(read), read // block_size]
     cache_rows = _cache_rows(kv_cache, blocks, read % block_size)
 
     hidden = None

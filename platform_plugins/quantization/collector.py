@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from platform_plugins.kernels.quantized.dequantize import unpacks_on
 from platform_plugins.kernels.quantized.weight import PackedWeight
 from platform_plugins.quantization.format import CheckpointError, WeightFormat
 
@@ -65,7 +66,7 @@ class Collector:
             )
         tensors = self._waiting[module]
         # A copy, because some of vLLM's loaders reuse their buffers.
-        tensors[name] = tensor.to(self._device, copy=True)
+        tensors[name] = tensor.to(unpacks_on(self._device), copy=True)
         if len(tensors) < len(weight_format.tensor_names):
             return None
         return weight_format.decode(self._waiting.pop(module), *shape)

@@ -242,6 +242,11 @@ def test_which_layers_the_backend_leaves_to_the_next(changes, accepted):
     assert (not reasons) == accepted
 
 
+def sent(tensor):
+    """As vLLM uploads, with no wait."""
+    return tensor.pin_memory().to(NPU, non_blocking=True)
+
+
 class Layer:
     """A layer of 4 heads of 80 on 2 KV heads, with the cache that vLLM gives it."""
 
@@ -271,22 +276,22 @@ class Layer:
             for position in range(total - new, total)
         ]
         common = CommonAttentionMetadata(
-            query_start_loc=starts.to(NPU),
+            query_start_loc=sent(starts),
             query_start_loc_cpu=starts,
-            seq_lens=lengths.to(NPU),
+            seq_lens=sent(lengths),
             seq_lens_cpu_upper_bound=lengths + drafts,
             num_reqs=len(requests),
             num_actual_tokens=len(slots),
             max_query_len=int(starts.diff().max()),
             max_seq_len=int(lengths.max()),
-            block_table_tensor=torch.tensor(table, dtype=torch.int32).to(NPU),
-            slot_mapping=torch.tensor(slots).to(NPU),
+            block_table_tensor=sent(torch.tensor(table, dtype=torch.int32)),
+            slot_mapping=sent(torch.tensor(slots)),
         )
         config = SimpleNamespace(speculative_config="ngram" if drafts else None)
         return AttentionStepBuilder(self.spec, [], config, NPU).build(0, common)
 
     def __call__(self, step, qkv):
-        query, key, value = qkv.to(NPU).split([4, 2, 2], dim=1)
+        query, key, value = sent(qkv).split([4, 2, 2], dim=1)
         output = torch.zeros(query.shape, dtype=query.dtype, device=NPU)
         self.attention(query, (key, value), self.cache, step, output)
         return output
@@ -352,7 +357,7 @@ def test_a_decode_step_reads_nothing_back_whatever_its_size(size, features):
     step = attend.step([[n + 1] for n in range(size)], [(1, 9)] * size)
     for _ in range(3):
         attend(step, tokens(size))
-    assert counts["device_to_host"] == 0
+    assert counts["waits"] == 0
     assert counts[ATTEND] == counts[WRITE] == (0 if "soft_cap" in features else 3)
 
 
@@ -362,7 +367,7 @@ def test_speculation_reads_the_true_lengths_once():
     step = attend.step([[1]], [(3, 9)], drafts=2)
     attend(step, tokens(3))
     assert step.seq_lens == [9]
-    assert counts["device_to_host"] == 1
+    assert counts["waits"] == 1
 
 
 @pytest.mark.parametrize("features", [{}, {"soft_cap": 30.0}])

@@ -34,16 +34,7 @@ def ones(*shape, dtype=HALF):
 def test_the_table_passes():
     results = [run_check(c) for c in conformance.checks(NPU, full_size=False)]
     assert [r for r in results if r.status is Status.FAILED] == []
-    served = ("int4", "int8", "Q4_0", "Q8_0", "F16", "BF16", "F32")
-    assert {
-        result.case
-        for result in results
-        if result.status is Status.UNSUPPORTED
-        and result.dtype != "float32"
-        and BY_NAME[result.case].encoding in served
-    } == {"groups of 8"}
-    portable = {r.status for r in results if r.implementation == "dequantize"}
-    assert portable == {Status.PASSED}
+    assert {r.dtype for r in results if r.status is Status.UNSUPPORTED} == {"float32"}
 
 
 @pytest.mark.full
@@ -56,6 +47,16 @@ def test_the_checks_at_load_accept_it():
     weight = random_weight("int4", 136, 256, seed=0, group_size=64).to(NPU)
     assert check_gemm(AscendGemm, weight, HALF) is None
     assert check_layer(AscendGemm, weight, HALF) is None
+
+
+def test_the_check_at_load_reaches_the_end_of_a_real_head():
+    class MisreadsTheLastPanel(AscendGemm):
+        def __init__(self, weight, dtype):
+            super().__init__(weight, dtype)
+            self.matrix.codes_2_0.copy_(self.matrix.codes_0_0)
+
+    weight = random_weight("int4", 152_064, 32, seed=0).to(NPU)
+    assert "on a layer of 152064" in check_layer(MisreadsTheLastPanel, weight, HALF)
 
 
 class FlipsOffsets(AscendGemm):
@@ -110,7 +111,7 @@ def test_experts_take_one_launch_and_no_read(name):
     x, ids = ones(5, 128), torch.tensor([7, -1, 0, 7, 3]).int().to(NPU)
     counts.clear()
     packed.forward_experts(x, ids)
-    assert (counts["npu_grouped_matmul"], counts["device_to_host"]) == (1, 0)
+    assert (counts["npu_grouped_matmul"], counts["waits"]) == (1, 0)
 
 
 @pytest.mark.parametrize(
@@ -136,16 +137,14 @@ def test_weights_stay_about_as_small_as_the_file(name, rows, settings):
 
 
 @pytest.mark.parametrize(
-    ("name", "settings", "reason"),
+    ("width", "settings", "reason"),
     [
-        ("Q4_K", {}, "does not read Q4_K"),
-        ("int4", {"group_size": 16}, "groups of 16"),
-        ("Q8_0", {"num_experts": 2}, "8-bit experts"),
-        ("int4", {"num_experts": 1025}, "at most 1024"),
+        (48, {"group_size": 16}, "groups of 16"),
+        (256, {"num_experts": 1025}, "at most 1024"),
     ],
 )
-def test_what_the_operators_rule_out_is_an_objection(name, settings, reason):
-    weight = random_weight(name, 8, 256, seed=0, **settings).to(NPU)
+def test_what_the_operators_rule_out_is_an_objection(width, settings, reason):
+    weight = random_weight("int4", 8, width, seed=0, **settings).to(NPU)
     assert reason in AscendGemm.objection(weight, HALF)
 
 

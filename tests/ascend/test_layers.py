@@ -211,14 +211,15 @@ def test_vllms_routers_run_without_its_extension(scoring, biased):
         "renormalize": True,
         "scoring_func": scoring,
     }
+    bias = bias.to(NPU)
     counts.clear()
     if biased:
         weights, ids = fused_topk_bias_router.fused_topk_bias(
-            e_score_correction_bias=bias.to(NPU), routed_scaling_factor=2.0, **arguments
+            e_score_correction_bias=bias, routed_scaling_factor=2.0, **arguments
         )
     else:
         weights, ids, _ = fused_topk(**arguments)
-    assert counts["device_to_host"] == 0
+    assert counts["waits"] == 0
     assert ids.cpu().tolist() == expected_ids.tolist()
     assert_close(weights, expected / expected.sum(1, keepdim=True) * (1 + biased))
 

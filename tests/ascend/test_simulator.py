@@ -39,6 +39,6 @@ def test_reads_from_the_host_are_counted(read):
     values = torch.arange(4, device="npu")
     counts.clear()
     (values * 2).sum()
-    assert counts["device_to_host"] == 0
+    assert counts["waits"] == 0
     read(values)
-    assert counts["device_to_host"] > 0
+    assert counts["waits"] > 0

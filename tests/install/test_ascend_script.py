@@ -14,7 +14,7 @@ from tests.support.commands import fake_distribution
 from tests.support.server import REPOSITORY
 
 INDEX = ("--torch-index", "file:///cpu-builds")
-TORCH = "torch==2.14.0+cpu"
+TORCH = "torch==2.12.0+cpu"
 PIP = """
 import json, os, shutil, sys
 from pathlib import Path
@@ -75,9 +75,9 @@ def test_it_installs_in_order_and_nothing_can_bring_cuda_torch(environment):
     assert torch[:-1] == ["install", "--no-deps", "--index-url", INDEX[1], TORCH]
     assert torch[-1].startswith("torchvision==")
     assert torch[-1].endswith("+cpu")
-    assert torch_npu == ["install", TORCH, "torch-npu==2.14.0"]
+    assert torch_npu == ["install", TORCH, "torch-npu==2.12.0"]
     assert {"--no-deps", "--no-build-isolation", "--no-binary"} < set(vllm)
-    assert vllm[-1].startswith("vllm=={}.{}.".format(*SUPPORTED_VLLM))
+    assert vllm[-1].startswith("vllm=={}.{}.".format(*SUPPORTED_VLLM[0]))
     assert devices[calls.index(vllm)] == "empty"
     assert requirements == ["install", TORCH, vllm[-1]]
     assert ours == ["install", TORCH, f"{REPOSITORY}[ascend]"]
@@ -85,7 +85,7 @@ def test_it_installs_in_order_and_nothing_can_bring_cuda_torch(environment):
 
 
 def test_it_stops_at_a_failed_step_and_a_second_run_finishes(environment):
-    result = environment.install(*INDEX, PIP_FAILS_ON="torch-npu==2.14.0")
+    result = environment.install(*INDEX, PIP_FAILS_ON="torch-npu==2.12.0")
     assert result.returncode == 1
     assert 'stopped at "torch-npu"' in result.stderr
     assert len(environment.calls()) == 2

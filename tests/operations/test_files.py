@@ -83,7 +83,7 @@ def test_each_dockerfile(hardware):
     with open(REPOSITORY / f"docker/{hardware}.Dockerfile", "rb") as file:
         parser = DockerfileParser(fileobj=file)
         base, steps = parser.baseimage, parser.structure
-    release = "v{}.{}.".format(*SUPPORTED_VLLM)
+    release = "v{}.{}.".format(*SUPPORTED_VLLM[-1])
     assert base.partition(":")[2].startswith(
         "9.1.0-" if hardware == "ascend" else release
     )

@@ -132,7 +132,7 @@ class GgufFiles:
         return folder
 
 
-def dequantized_model(name, path):
+def dequantized_model(name, path, decode=gguf.dequantize):
     model = copy.deepcopy(source_model(name))
     # Only to find the bytes: gguf's reader takes many seconds over a real vocabulary.
     file = GgufFile(path)
@@ -141,7 +141,7 @@ def dequantized_model(name, path):
         for target, place in gguf_writer.arrange(model.config, key, places).items():
             kind = file.tensors[target].type
             if kind != gguf.GGMLQuantizationType.F32:
-                values = gguf.dequantize(file.read(target).numpy(), kind)
+                values = decode(file.read(target).numpy(), kind)
                 parameter.data.view(-1)[place] = torch.tensor(values)
     return model
 

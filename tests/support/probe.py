@@ -120,24 +120,24 @@ class Probe(Faults):
         return sum(int((~c.isfinite()).flatten(1).any(dim=1).sum()) for c in caches)
 
     def probe_start_counting_launches(self):
-        """On the simulated NPU: what happens inside the model in each step."""
+        """On the simulated NPU: what happens between the starts of two steps."""
         from tests.support.npu import counts
 
         self._steps = []
-        model = self.model_runner.model
-        self._hooks = [
-            model.register_forward_pre_hook(lambda *_: counts.clear()),
-            model.register_forward_hook(
-                lambda *_: self._steps.append(
-                    {**counts, "device_to_host": counts["device_to_host"]}
-                )
-            ),
-        ]
+        execute_model = self.model_runner.execute_model
+
+        def counted(scheduled, *args, **kwargs):
+            if self._steps:
+                self._steps[-1] |= counts
+            self._steps.append({"tokens": scheduled.total_num_scheduled_tokens})
+            counts.clear()
+            return execute_model(scheduled, *args, **kwargs)
+
+        self.model_runner.execute_model = counted
 
     def probe_stop_counting_launches(self):
-        for hook in self._hooks:
-            hook.remove()
-        return self._steps
+        del self.model_runner.execute_model
+        return self._steps[:-1]
 
     def probe_start_counting_reads(self):
         sample_tokens = self.model_runner.sample_tokens

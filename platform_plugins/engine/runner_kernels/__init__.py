@@ -1,6 +1,8 @@
 """Run vLLM's GPU model runner without Triton, on `kernels.runner`."""
 
+from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 from vllm.platforms import current_platform
 from vllm.triton_utils import triton
@@ -10,14 +12,14 @@ from vllm.v1.worker.cpu.buffer_utils import UvaBuffer
 from vllm.v1.worker.gpu import buffer_utils
 from vllm.v1.worker.gpu.spec_decode.ngram import speculator as ngram
 
-from platform_plugins.engine.runner_kernels.launchers import LAUNCHERS
+from platform_plugins.engine.runner_kernels.launchers import LAUNCHERS, TOP_K_TOP_P
 from platform_plugins.engine.runner_kernels.methods import METHODS
 
 
 @cache
-def register_runner_kernels() -> None:
+def register_runner_kernels(top_k_top_p: Callable[..., Any] | None = None) -> None:
     """Replace the runner's Triton kernels. Call it before building the runner."""
-    register_kernels(LAUNCHERS)
+    register_kernels(LAUNCHERS | ({TOP_K_TOP_P: top_k_top_p} if top_k_top_p else {}))
     # register_kernels would wrap these in an object that does not bind `self`.
     for (owner, name), method in METHODS.items():
         setattr(owner, name, method)

@@ -226,8 +226,9 @@ _RUNNER: dict[str, dict[str, Callable[..., Any]]] = {
     "structured_outputs": {"_apply_grammar_bitmask_kernel": _apply_grammar_bitmask},
 }
 
+TOP_K_TOP_P = "vllm.v1.sample.ops.topk_topp_sampler.apply_top_k_top_p"
 LAUNCHERS: dict[str, Callable[..., Any]] = {
-    "vllm.v1.sample.ops.topk_topp_sampler.apply_top_k_top_p": _apply_top_k_top_p,
+    TOP_K_TOP_P: _apply_top_k_top_p,
     **{
         f"vllm.v1.worker.gpu.{module}.{name}": function
         for module, functions in _RUNNER.items()

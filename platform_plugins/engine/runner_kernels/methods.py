@@ -15,11 +15,16 @@ from vllm.v1.worker.gpu.buffer_utils import FusedStagedWriter, StagedWriteTensor
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.mm.rope import RopeState
 from vllm.v1.worker.gpu.model_states.prompt_embeds import PromptEmbedsState
+from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu.spec_decode.ngram.speculator import NgramGPUSpeculator
+from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
 from vllm.v1.worker.utils import AttentionGroup, KVBlockZeroer
 
 from platform_plugins.engine.compat import held_prompt_embeds
+from platform_plugins.kernels.pools import zero_blocks
 from platform_plugins.kernels.runner import block_tables, model_inputs, speculation
+from platform_plugins.kernels.runner.host import batch_is_greedy
+from platform_plugins.kernels.upload import upload
 
 
 def _apply_fused_writes(
@@ -118,9 +123,9 @@ def _init_zeroer(
 def _zero_block_ids(self: KVBlockZeroer, block_ids: list[int]) -> None:
     if not block_ids:
         return
-    index = torch.tensor(block_ids, device="cpu").to(self.device, non_blocking=True)
+    index = upload(block_ids, self.device)
     for cache in self.kv_caches:
-        block_tables.zero_blocks(cache, index)
+        zero_blocks(cache, index)
 
 
 def _prepare_rope_positions(
@@ -195,6 +200,21 @@ def _propose_ngrams(
     return drafts.copy_(proposed)
 
 
+def _noting_greedy_batches(stock: Callable[..., Any]) -> Callable[..., Any]:
+    def sample(
+        self: Any, logits: Tensor, input_batch: InputBatch, *rest: Any, **named: Any
+    ) -> Any:
+        states = getattr(self, "sampler", self).sampling_states
+        is_greedy = not states.temperature.np[input_batch.idx_mapping_np].any()
+        token = batch_is_greedy.set(is_greedy)
+        try:
+            return stock(self, logits, input_batch, *rest, **named)
+        finally:
+            batch_is_greedy.reset(token)
+
+    return sample
+
+
 METHODS: dict[tuple[type, str], Callable[..., Any]] = {
     (FusedStagedWriter, "apply"): _apply_fused_writes,
     (BlockTables, "gather_block_tables"): _gather_block_tables,
@@ -204,4 +224,6 @@ METHODS: dict[tuple[type, str], Callable[..., Any]] = {
     (RopeState, "prepare_positions"): _prepare_rope_positions,
     (PromptEmbedsState, "apply"): _apply_prompt_embeds,
     (NgramGPUSpeculator, "propose"): _propose_ngrams,
+    (Sampler, "__call__"): _noting_greedy_batches(Sampler.__call__),
+    (RejectionSampler, "__call__"): _noting_greedy_batches(RejectionSampler.__call__),
 }

@@ -7,13 +7,18 @@ import torch
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from platform_plugins.guards.tracing import epsilon_name
+from platform_plugins.kernels.maxima import reductions_show_nan
 from platform_plugins.quantization.matmul import PackedMatmul
 
 
 def bounds(tensor: torch.Tensor) -> torch.Tensor:
     """The least and the greatest value, or NaN. It makes no copy of the tensor."""
     if tensor.element_size() > 1:
-        return torch.stack((tensor.amin(), tensor.amax())).float()
+        ends = torch.stack((tensor.amin(), tensor.amax())).float()
+        if not reductions_show_nan(tensor):
+            for piece in tensor.flatten().split(1 << 24):
+                ends.masked_fill_(~piece.isfinite().all(), torch.nan)
+        return ends
     # float8 has no reductions. The top code of each sign is its extreme, or NaN.
     signed, unsigned = tensor.view(torch.int8), tensor.view(torch.uint8)
     codes = [signed.amin(), signed.amax(), unsigned.amax().view(torch.int8)]

@@ -106,6 +106,7 @@ def _verify(
     on_device = weight.to(device)
     if objection := gemm_class.objection(on_device, dtype):
         raise Unsupported(objection)
+    weight = gemm_class.as_held(weight, dtype)
     inputs = build_inputs(case, dtype, device)
     launch = partial(_run, gemm_class(on_device, dtype), case, inputs)
     output = launch()

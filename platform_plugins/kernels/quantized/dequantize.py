@@ -52,3 +52,8 @@ def _dequantize_integers(weight: PackedWeight) -> torch.Tensor:
     groups -= middle if weight.zeros is None else weight.zeros.float().unsqueeze(-1)
     groups *= weight.scales.float().unsqueeze(-1)
     return groups.flatten(-2)
+
+
+def unpacks_on(device: torch.device) -> torch.device:
+    """Where to unpack its weights: only GPUs are quicker with bytes than their host."""
+    return device if device.type == "cuda" else torch.device("cpu")

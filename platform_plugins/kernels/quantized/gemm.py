@@ -31,6 +31,11 @@ class QuantizedGemm(torch.nn.Module, ABC):
     def objection(cls, weight: PackedWeight, dtype: torch.dtype) -> str | None:
         """Why it cannot serve this weight here ("does not read IQ2_S"), or None."""
 
+    @classmethod
+    def as_held(cls, weight: PackedWeight, dtype: torch.dtype) -> PackedWeight:
+        """What it multiplies by, on the host, if it rounds a host's weight at load."""
+        return weight
+
     @abstractmethod
     def forward(
         self,

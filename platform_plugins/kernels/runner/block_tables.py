@@ -1,9 +1,14 @@
-"""Block tables and slot mappings of one KV cache group, and zeroing of its blocks."""
+"""Block tables and slot mappings of one KV cache group."""
 
 import torch
 from torch import Tensor
 
-from platform_plugins.kernels.runner.indexing import arange, locate, read_rows
+from platform_plugins.kernels.runner.indexing import (
+    arange,
+    locate,
+    read_leading,
+    read_rows,
+)
 
 PAD_SLOT_ID = -1
 
@@ -27,7 +32,9 @@ def gather_block_table(
     live = column < num_blocks[idx_mapping].unsqueeze(1)
     if first_block is not None:
         live &= column >= first_block.unsqueeze(1)
-    out[:num_reqs, :max_num_blocks] = block_table[idx_mapping, :max_num_blocks] * live
+    out[:num_reqs, :max_num_blocks] = (
+        read_leading(block_table, idx_mapping, max_num_blocks) * live
+    )
     if out.shape[0] > num_reqs:
         out[num_reqs:] = 0
 
@@ -48,7 +55,7 @@ def token_requests(
         return idx_mapping
     row, _ = locate(query_start_loc[: num_reqs + 1], num_tokens)
     is_padding = arange(num_tokens, row) >= query_start_loc[num_reqs]
-    return idx_mapping[row].masked_fill_(is_padding, -1)
+    return torch.where(is_padding, -1, idx_mapping[row])
 
 
 def compute_slot_mapping(
@@ -57,12 +64,4 @@ def compute_slot_mapping(
     """`[num_tokens]` int64 cache slots, given `token_requests` and positions."""
     block = read_rows(block_table, requests.clamp(min=0), positions // block_size)
     slots = torch.add(positions % block_size, block, alpha=block_size)
-    return slots.masked_fill_(requests < 0, PAD_SLOT_ID)
-
-
-def zero_blocks(kv_cache: Tensor, block_ids: Tensor) -> None:
-    """Zero whole blocks of a `[num_blocks, ...]` cache with any strides."""
-    if kv_cache.element_size() == 1:
-        # index_fill_ has no float8 kernel.
-        kv_cache = kv_cache.view(torch.uint8)
-    kv_cache.index_fill_(0, block_ids, 0)
+    return torch.where(requests < 0, PAD_SLOT_ID, slots)

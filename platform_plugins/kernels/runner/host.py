@@ -3,9 +3,14 @@
 Each has an answer for other devices that costs more work and gives the same result.
 """
 
+from contextvars import ContextVar
+
 from torch import Tensor
 
 _HOST_DEVICE_TYPE = "cpu"
+
+batch_is_greedy = ContextVar("batch_is_greedy", default=False)
+"""From the host's own copy of the temperatures, so it holds on any device."""
 
 
 def on_host(tensor: Tensor) -> bool:

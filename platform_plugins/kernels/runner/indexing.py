@@ -1,7 +1,15 @@
-"""Ragged and masked indexing whose shapes do not depend on tensor values."""
+"""Ragged and masked indexing whose shapes do not depend on tensor values.
+
+It avoids what Ascend runs on its slow scalar cores: shifts, `searchsorted`, scatters of
+bool, and indices that differ in shape.
+"""
+
+from functools import cache
 
 import torch
 from torch import Tensor
+
+from platform_plugins.kernels.runner.host import on_host
 
 
 def arange(size: int, like: Tensor) -> Tensor:
@@ -16,13 +24,29 @@ def locate(cu_lens: Tensor, size: int) -> tuple[Tensor, Tensor]:
     """
     cu_lens = cu_lens.long()
     index = arange(size, cu_lens)
-    row = torch.searchsorted(cu_lens[1:-1], index, right=True)
+    row = count_reached(cu_lens[1:-1], index)
     return row, index - cu_lens[row]
+
+
+def count_reached(bounds: Tensor, values: Tensor) -> Tensor:
+    """For each value, how many of its row's ascending `bounds` are at most that."""
+    if on_host(values):
+        return torch.searchsorted(bounds, values, right=True)
+    return (bounds.unsqueeze(-2) <= values.unsqueeze(-1)).sum(-1)
+
+
+def read_leading(table: Tensor, rows: Tensor, width: int) -> Tensor:
+    """`table[rows, :width]`, for which a device would copy the slice of every row."""
+    return table[rows, :width] if on_host(table) else table[rows][:, :width]
 
 
 def read_rows(table: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
     """`table[rows, columns]`, reading the nearest column for one out of range."""
-    return table[rows, columns.clamp(0, table.shape[1] - 1)]
+    return table[_alike(rows, columns.clamp(0, table.shape[1] - 1))]
+
+
+def _alike(*index: Tensor) -> tuple[Tensor, ...]:
+    return index if on_host(index[0]) else tuple(torch.broadcast_tensors(*index))
 
 
 def masked_put(
@@ -33,6 +57,7 @@ def masked_put(
     Masked-out indices must be in range, but may repeat any other: adding the
     difference keeps them from racing with a real write.
     """
+    index = _alike(*index)
     change = (values - target[index]) * mask
     target.index_put_(index, change.to(target.dtype), accumulate=True)
 
@@ -40,15 +65,20 @@ def masked_put(
 def token_mask(token_ids: Tensor, valid: Tensor, vocab_size: int) -> Tensor:
     """`[n, vocab_size]` bool, set at the `valid` ones of `[n, k]` `token_ids`."""
     valid = valid & (token_ids >= 0) & (token_ids < vocab_size)
-    mask = valid.new_zeros(token_ids.shape[0], vocab_size + 1)
-    mask.scatter_(1, torch.where(valid, token_ids, vocab_size).long(), True)
-    return mask[:, :vocab_size]
+    mask = valid.new_zeros(token_ids.shape[0], vocab_size + 1, dtype=torch.int8)
+    mask.scatter_(1, torch.where(valid, token_ids, vocab_size).long(), 1)
+    return mask.view(torch.bool)[:, :vocab_size]
+
+
+@cache
+def _bit_masks(dtype: torch.dtype, device: torch.device) -> Tensor:
+    masks = 1 << torch.arange(dtype.itemsize * 8, device="cpu")
+    return masks.to(dtype).to(device)
 
 
 def unpack_bits(words: Tensor, num_bits: int) -> Tensor:
     """`[n, num_bits]` bool from `[n, num_words]` int32, lowest bit first."""
-    shifts = torch.arange(32, dtype=torch.int32, device=words.device)
-    bits = (words.unsqueeze(2) >> shifts).bitwise_and_(1)
+    bits = words.unsqueeze(2) & _bit_masks(torch.int32, words.device)
     return bits.flatten(1)[:, :num_bits].bool()
 
 
@@ -56,8 +86,8 @@ def pack_bits(bits: Tensor, dtype: torch.dtype) -> Tensor:
     """`[n, num_words]` of `dtype` from `[n, num_bits]` bool, lowest bit first."""
     width = dtype.itemsize * 8
     padded = torch.nn.functional.pad(bits.to(dtype), (0, -bits.shape[1] % width))
-    shifts = torch.arange(width, dtype=dtype, device=bits.device)
-    return (padded.unflatten(1, (-1, width)) << shifts).sum(2, dtype=dtype)
+    masked = padded.unflatten(1, (-1, width)) * _bit_masks(dtype, bits.device)
+    return masked.sum(2, dtype=dtype)
 
 
 def read_history(
@@ -84,4 +114,4 @@ def read_history(
         read_rows(all_token_ids, req, positions),
         input_ids[draft_row.clamp(0, num_logits - 1)],
     )
-    return tokens.masked_fill((positions < 0) | (draft >= local_pos), -1)
+    return torch.where((positions < 0) | (draft >= local_pos), -1, tokens)

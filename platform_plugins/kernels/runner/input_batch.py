@@ -210,7 +210,8 @@ def post_update(
     masked_put(all_token_ids, (req, pos.clamp(max=max_model_len - 1)), tokens, fits)
     if output_bin_counts is not None:
         counts = is_sampled.to(output_bin_counts.dtype)
-        output_bin_counts.index_put_((req, tokens), counts, accumulate=True)
+        index = req.expand_as(tokens), tokens
+        output_bin_counts.index_put_(index, counts, accumulate=True)
 
 
 def post_update_num_computed_tokens(

@@ -6,8 +6,10 @@ from torch import Tensor
 from platform_plugins.kernels.runner.host import covering, on_host, upper_bound
 from platform_plugins.kernels.runner.indexing import (
     arange,
+    count_reached,
     pack_bits,
     read_history,
+    read_leading,
     token_mask,
     unpack_bits,
 )
@@ -29,7 +31,7 @@ def apply_grammar_bitmask(
     req = mapping // mask_stride
     row = cu_num_logits[req] + mapping % mask_stride
     banned = bitmask.new_zeros(num_logits + 1, bitmask.shape[1])
-    banned[torch.where(row < cu_num_logits[req + 1], row, num_logits)] = ~bitmask
+    banned[torch.where(row < cu_num_logits[req + 1], row, num_logits)] = bitmask ^ -1
     banned = banned[:num_logits]
     rows = covering((banned != 0).any(1))
     mask = unpack_bits(banned[rows], vocab_size)
@@ -39,7 +41,7 @@ def apply_grammar_bitmask(
 def _leading(table: Tensor, req: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
     """Rows `req` of `table`, and which entries are among the first `counts`."""
     width = upper_bound(counts, table.shape[1])
-    return table[req, :width], arange(width, table) < counts.unsqueeze(1)
+    return read_leading(table, req, width), arange(width, table) < counts.unsqueeze(1)
 
 
 def apply_logit_bias(
@@ -73,7 +75,7 @@ def apply_logit_bias(
     token_ids, valid = _leading(logit_bias_token_ids, req, num_logit_bias[req])
     if valid.numel():
         valid &= (token_ids >= 0) & (token_ids < vocab_size)
-        bias = torch.where(valid, logit_bias[req, : valid.shape[1]], 0)
+        bias = torch.where(valid, read_leading(logit_bias, req, valid.shape[1]), 0)
         logits.scatter_add_(1, (token_ids * valid).long(), bias.to(logits.dtype))
 
     num_stops = num_stop_token_ids[req] * (pos + 1 < min_lens[req])
@@ -115,7 +117,7 @@ def apply_bad_words(
     # Line up every word with the end of the sequence and compare all tokens at once.
     # Those past a request's last word fall in an extra word that is never read.
     slot = arange(width, req).repeat(req.shape[0], 1)
-    word = torch.searchsorted(ends.masked_fill(~is_word, width + 1), slot, right=True)
+    word = count_reached(torch.where(is_word, ends, width + 1), slot)
     ends = torch.nn.functional.pad(ends, (0, 1))
     distance = ends.gather(1, word) - 1 - slot
     positions = (total_len[req] + expanded_local_pos).unsqueeze(1) - distance
@@ -124,7 +126,9 @@ def apply_bad_words(
     )
     in_prompt = positions < prompt_len[req].unsqueeze(1)
     differs = (distance > 0) & (in_prompt | (actual != expected))
-    num_differing = torch.zeros_like(ends).scatter_add_(1, word, differs.long())
+    num_differing = torch.zeros_like(ends, dtype=torch.int32).scatter_add_(
+        1, word, differs.int()
+    )
 
     completes = is_word & (num_differing[:, :-1] == 0)
     last_tokens = expected.gather(1, (ends[:, :-1] - 1).clamp(min=0))

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from platform_plugins.kernels.runner.host import on_host
 from platform_plugins.kernels.runner.indexing import (
     arange,
     locate,
@@ -84,5 +85,11 @@ def compact_sampling_mask(
     kept = logits.isfinite()[rows.flatten()] & is_sampled.view(-1, 1)
     running = kept.cumsum(1, dtype=torch.int32)
     nth = arange(max_num_kept, logits).int().repeat(kept.shape[0], 1)
-    token_ids = torch.searchsorted(running, nth, right=True, out_int32=True)
+    if on_host(logits):
+        token_ids = torch.searchsorted(running, nth, right=True, out_int32=True)
+    else:  # each kept token goes to its place, and the others to a spare column
+        place = torch.where(kept, running - 1, max_num_kept).clamp_(max=max_num_kept)
+        ids = arange(logits.shape[1], logits).int().expand_as(place)
+        token_ids = nth.new_full((len(nth), max_num_kept + 1), logits.shape[1])
+        token_ids = token_ids.scatter_(1, place.long(), ids)[:, :-1].contiguous()
     return token_ids, pack_bits(kept, torch.uint8), running[:, -1].contiguous()

@@ -47,6 +47,6 @@ def overlay_prompt_embeds(
     source = prompt_embeds[start : start + inputs_embeds.shape[0]]
     target = inputs_embeds[: source.shape[0]]
     if is_token_id is not None:
-        keep = is_token_id[start : start + source.shape[0], None].bool()
+        keep = is_token_id[start : start + source.shape[0], None] != 0
         source = torch.where(keep, target, source)
     target.copy_(source)

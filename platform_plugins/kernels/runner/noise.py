@@ -9,6 +9,8 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from platform_plugins.kernels.runner.host import on_host
+
 # Starts the hash that supplies the upper half of a float64 draw.
 _HIGH_WORD_DOMAIN = 0x9E3779B9
 # The largest float32 that keeps every int32 below 1.
@@ -20,11 +22,14 @@ def _signed(word: int) -> int:
 
 
 def _shift_right(x: Tensor, bits: int) -> Tensor:
-    return (x >> bits).bitwise_and_((1 << (32 - bits)) - 1)
+    """By 8 bits or more."""
+    # Ascend shifts only on its scalar cores. The 24 bits that stay fit a float32.
+    high = x >> bits if on_host(x) else (x & -(2**bits)).float().mul_(2.0**-bits).int()
+    return high.bitwise_and_((1 << (32 - bits)) - 1)
 
 
 def _rotate_left(x: Tensor, bits: int) -> Tensor:
-    return _shift_right(x, 32 - bits).bitwise_or_(x << bits)
+    return _shift_right(x, 32 - bits).bitwise_or_(x * 2**bits)
 
 
 def _scramble(words: Tensor) -> Tensor:
@@ -44,7 +49,8 @@ def _token_words(vocab_size: int, device: torch.device) -> Tensor:
 def _murmur3(seed: Tensor, pos: Tensor, token_words: Tensor, domain: int = 0) -> Tensor:
     """`[n, num_token_ids]` int32 hashes of the 16 bytes (seed, pos, token id)."""
     state = torch.full_like(seed, _signed(domain), dtype=torch.int32)
-    for word in _scramble(torch.stack((seed, seed >> 32, pos.long()))):
+    halves = seed.contiguous().view(torch.int32).view(-1, 2).T
+    for word in _scramble(torch.cat((halves, pos.int()[None]))):
         state = _stir(_rotate_left(state ^ word, 13))
     x = _rotate_left(state, 13).unsqueeze(1) ^ token_words
     x = _stir(x).bitwise_xor_(16)

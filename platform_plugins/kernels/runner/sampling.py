@@ -3,7 +3,12 @@
 import torch
 from torch import Tensor
 
-from platform_plugins.kernels.runner.host import covering, known_all, on_host
+from platform_plugins.kernels.runner.host import (
+    batch_is_greedy,
+    covering,
+    known_all,
+    on_host,
+)
 from platform_plugins.kernels.runner.noise import gumbel_noise
 
 # Finding this many takes a tenth of the time of sorting a 49k vocabulary on a CPU.
@@ -78,6 +83,8 @@ def gumbel_sample(
     """
     if is_drafting or logits_cache is not None or bias is not None:
         raise NotImplementedError("Sampling from a draft model needs Triton.")
+    if batch_is_greedy.get():
+        return argmax(logits)
     temperature = temperature[expanded_idx_mapping]
     is_greedy = (temperature == 0) | (expanded_idx_mapping < 0)
     if known_all(is_greedy):

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from platform_plugins.kernels.runner.host import covering, known_all
+from platform_plugins.kernels.runner.host import batch_is_greedy, covering, known_all
 from platform_plugins.kernels.runner.indexing import arange, locate, read_rows
 from platform_plugins.kernels.runner.noise import philox_uniform
 from platform_plugins.kernels.runner.sampling import gumbel_sample
@@ -87,7 +87,7 @@ def rejection_sample(
     num_logits = logits.shape[0]
     draft = draft_sampled.roll(-1).long()
     is_greedy = temperature[expanded_idx_mapping] == 0
-    all_greedy = known_all(is_greedy)
+    all_greedy = batch_is_greedy.get() or known_all(is_greedy)
     best = logits.argmax(1)
     accepted = best == draft
     if not all_greedy:

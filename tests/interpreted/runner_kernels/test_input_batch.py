@@ -1,9 +1,11 @@
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
 from vllm.v1.worker.gpu import input_batch
 from vllm.v1.worker.gpu.mm.rope import RopeState
+from vllm.v1.worker.gpu.model_states import prompt_embeds
 from vllm.v1.worker.gpu.model_states.prompt_embeds import PromptEmbedsState
 
 from .batches import (
@@ -172,7 +174,9 @@ def test_rope_positions(batch):
     compare_runs(run)
 
 
-def test_prompt_embeds():
+def test_prompt_embeds(monkeypatch):
+    monkeypatch.setattr(prompt_embeds, "is_pin_memory_available", bool, raising=False)
+    monkeypatch.setattr(torch, "Event", Mock)
     batch = Batch("drafts")
     slots = batch.idx_mapping.tolist()
     requests = [

@@ -1,8 +1,8 @@
 """A simulated Ascend 910B. Importing `torch_npu` from `SITE` installs it.
 
 It is a real torch device over host memory. It fills fresh memory with NaN, and refuses
-float64 and calls that mix devices. The vendor's operators are emulated, with the real
-wheel's schemas and the documented limits.
+float64, calls that mix devices, and plain operators that the vendor's sources lack.
+The vendor's own are emulated, with the real wheel's schemas and the documented limits.
 """
 
 from collections import Counter
@@ -20,19 +20,5 @@ ENVIRONMENT = {
 }
 
 
-class _Counts(Counter):
-    """Launches by operator, and "device_to_host": copies, and reads that wait."""
-
-    def __missing__(self, name):
-        from tests.support.npu.memory import variable
-
-        return variable(name).value if name == "device_to_host" else 0
-
-    def clear(self):
-        from tests.support.npu.memory import variable
-
-        super().clear()
-        variable("device_to_host").value = 0
-
-
-counts = _Counts()
+counts = Counter()
+"""The vendor's operators by name, and strictness.py's counts of slow work."""

@@ -8,7 +8,7 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-TORCH_NPU_VERSION = "2.14.0"
+TORCH_NPU_VERSION = "2.12.0"
 
 _CACHE = Path(sys.prefix, "npu-simulator")
 _SCHEMAS = "torch_npu/csrc/aten/npu_native_functions_by_codegen.yaml"

@@ -1,5 +1,5 @@
 // An `npu` device over host memory, as a PrivateUse1 backend of the real torch.
-// Every ordinary operator runs torch's CPU kernel on the same bytes.
+// Every ordinary operator that strictness.py allows runs torch's CPU kernel on the same bytes.
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/EmptyTensor.h>
@@ -21,6 +21,7 @@
 #include <cstring>
 #include <mutex>
 #include <set>
+#include <sstream>
 
 using at::Tensor;
 using c10::Device;
@@ -29,9 +30,11 @@ using c10::Stream;
 
 // Python reads and writes these through ctypes.
 extern "C" {
-int64_t device_count = 1, total_bytes = 0, device_to_host = 0;
+int64_t device_count = 1, total_bytes = 0;
 int64_t launches_queued = 0, launches_run = 0;
-const char* (*run_queue)() = nullptr;  // returns an error, or null
+// Each returns an error, or null.
+const char* (*run_queue)() = nullptr;
+const char* (*inspect)(const char* call) = nullptr;
 }
 
 namespace {
@@ -45,6 +48,18 @@ std::unordered_map<void*, size_t> sizes;
 int64_t allocated = 0, peak = 0;
 std::set<const void*> awaited;  // what queued launches point at
 std::vector<void*> freed_early;
+std::set<const void*> pinned_memory;
+
+void report(const std::string& name, const std::string& scalars = "",
+            const std::string& operands = "") {
+  auto call = "[\"" + name + "\",{" + scalars + "},[" + operands + "]]";
+  const char* error = inspect(call.c_str());
+  TORCH_CHECK(!error, error);
+}
+
+void append(std::string& list, const std::string& item) {
+  list += (list.empty() ? "" : ",") + item;
+}
 
 void wait_for_queue() {
   if (launches_run == launches_queued) return;
@@ -97,7 +112,15 @@ struct Allocator final : c10::DeviceAllocator {
 
 struct PinnedAllocator final : at::HostAllocator {
   c10::DataPtr allocate(size_t size) override {
-    return c10::GetCPUAllocator()->allocate(size);
+    void* data = std::aligned_alloc(64, (size / 64 + 1) * 64);
+    std::lock_guard lock(mutex);
+    pinned_memory.insert(data);
+    auto unpin = [](void* data) {
+      std::lock_guard lock(mutex);
+      pinned_memory.erase(data);
+      std::free(data);
+    };
+    return {data, data, unpin, Device(c10::kCPU)};
   }
   void copy_data(void* to, const void* from, size_t size) const override {
     default_copy_data(to, from, size);
@@ -139,12 +162,13 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     return reinterpret_cast<int64_t>(event) <= launches_run + 1;
   }
   void synchronizeEvent(void* event) const override {
+    report("wait");
     if (!queryEvent(event)) wait_for_queue();
   }
   void block(void*, const Stream&) const override {}
   bool queryStream(const Stream&) const override { return launches_run == launches_queued; }
-  void synchronizeStream(const Stream&) const override { wait_for_queue(); }
-  void synchronizeDevice(DeviceIndex) const override { wait_for_queue(); }
+  void synchronizeStream(const Stream&) const override { synchronizeDevice(0); }
+  void synchronizeDevice(DeviceIndex) const override { report("wait"), wait_for_queue(); }
 };
 
 struct Hooks final : at::PrivateUse1HooksInterface {
@@ -152,12 +176,27 @@ struct Hooks final : at::PrivateUse1HooksInterface {
   bool isAvailable() const override { return true; }
   bool hasPrimaryContext(DeviceIndex) const override { return true; }
   at::Allocator* getPinnedMemoryAllocator() const override { return &pinned; }
+  bool isPinnedPtr(const void* data) const override {
+    std::lock_guard lock(mutex);
+    return pinned_memory.count(data);
+  }
   at::Generator getNewGenerator(DeviceIndex) const override {
     return at::detail::createCPUGenerator();
   }
 };
 
 bool on_npu(const Tensor& t) { return t.defined() && t.device().type() == NPU; }
+
+// As strictness.py's `Operand`.
+std::string describe(const std::string& argument, const Tensor& t, bool written) {
+  if (!t.defined()) return "[\"" + argument + "\",\"none\",[],1,\"npu\",0,0]";
+  const char* place = on_npu(t) ? "npu" : Hooks().isPinnedPtr(t.storage().data()) ? "pinned" : "host";
+  std::ostringstream text;
+  text << "[\"" << argument << "\",\"" << t.scalar_type() << "\"," << t.sizes() << ","
+       << t.is_contiguous() << ",\"" << place << "\"," << written << ","
+       << reinterpret_cast<uintptr_t>(t.const_data_ptr()) << "]";
+  return text.str();
+}
 
 // A CPU tensor over the same bytes. Resizing it moves it, and `settle` follows.
 Tensor on_host(const Tensor& t) {
@@ -212,47 +251,56 @@ Tensor& set_(Tensor& self, c10::Storage storage, int64_t offset, at::IntArrayRef
   return self;
 }
 
-Tensor copy_from(const Tensor& from, const Tensor& to, bool) {
-  device_to_host += !on_npu(to);
+Tensor copy_from(const Tensor& from, const Tensor& to, bool non_blocking) {
+  report("copy", "\"non_blocking\":" + std::to_string(non_blocking),
+         describe("", to, true) + "," + describe("", from, false));
   on_host(to).copy_(on_host(from));
   return to;
+}
+
+// For a result that was computed on the host, which a card would not have to copy.
+Tensor to_device(const Tensor& host, Device device) {
+  Tensor result = empty(host.sizes(), host.scalar_type(), {}, device, {}, {});
+  on_host(result).copy_(host);
+  return result;
 }
 
 Tensor convolution(const Tensor& x, const Tensor& weight, const std::optional<Tensor>& bias,
                    at::IntArrayRef stride, at::IntArrayRef padding, at::IntArrayRef dilation,
                    bool transposed, at::IntArrayRef output_padding, int64_t groups) {
-  return at::convolution(on_host(x), on_host(weight), on_host(bias.value_or(Tensor())), stride,
-                         padding, dilation, transposed, output_padding, groups)
-      .to(x.device());
+  report("convolution", "", describe("self", x, false));
+  Tensor result = at::convolution(on_host(x), on_host(weight), on_host(bias.value_or(Tensor())), stride,
+                         padding, dilation, transposed, output_padding, groups);
+  return to_device(result, x.device());
 }
 
 void settle(const Tensor& device, const Tensor& host) {
   if (host.storage().data() == device.storage().data() && host.sizes() == device.sizes()) return;
   Tensor result = host.clone();
-  resize_(device, host.sizes(), std::nullopt).copy_(result);
+  on_host(resize_(device, host.sizes(), std::nullopt)).copy_(result);
 }
 
-// These return something whose size or value the host has to wait for.
-const std::set<std::string> READS_DEVICE = {
-    "aten::_local_scalar_dense", "aten::nonzero", "aten::masked_select", "aten::_unique2",
-    "aten::unique_consecutive", "aten::unique_dim", "aten::equal", "aten::bincount",
-    "aten::repeat_interleave"};
+// The vendor does not say whether these show NaN, and skips its 16-bit tests of that.
+const std::set<std::string> MAY_DROP_NAN = {"aten::amax", "aten::amin", "aten::aminmax",
+                                            "aten::max", "aten::min"};
 
 void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const auto& schema = op.schema();
   const auto& name = schema.name();
   bool indexes = name == "aten::index" || name == "aten::_index_put_impl_";
-  device_to_host += READS_DEVICE.count(name);
+  std::string scalars, operands;
   std::optional<Device> device;
   std::vector<std::pair<Tensor, Tensor>> written;
 
   size_t first = stack->size() - schema.arguments().size();
   for (size_t i = 0; i < schema.arguments().size(); ++i) {
     auto& value = (*stack)[first + i];
+    const auto& argument = schema.arguments()[i].name();
     const auto* alias = schema.arguments()[i].alias_info();
     auto lower = [&](const Tensor& t) {
+      if (t.defined() || (indexes && i == 1))
+        append(operands, describe(argument, t, alias && alias->isWrite()));
       if (!t.defined()) return t;
-      if (indexes && i == 1 && t.scalar_type() == at::kBool) device_to_host += on_npu(t);
       if (!on_npu(t)) {
         TORCH_CHECK(t.dim() == 0 || (indexes && i == 1), name,
                     " expected all tensors on the same device, but found npu and cpu");
@@ -263,10 +311,15 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
       device = t.device();
       Tensor host = on_host(t);
       if (alias && alias->isWrite()) written.emplace_back(t, host);
+      else if (MAY_DROP_NAN.count(name) && at::isReducedFloatingType(t.scalar_type()))
+        return host.nan_to_num(0, INFINITY, -INFINITY);
       return host;
     };
     if (value.isTensor()) {
       value = lower(value.toTensor());
+    } else if (value.isInt() || value.isBool()) {
+      auto number = value.isInt() ? value.toInt() : value.toBool();
+      append(scalars, "\"" + argument + "\":" + std::to_string(number));
     } else if (value.isDevice()) {
       device = value.toDevice();
       value = Device(c10::kCPU);
@@ -274,16 +327,18 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
       auto list = value.toList().copy();
       for (size_t j = 0; j < list.size(); ++j)
         if (list.get(j).isTensor()) list.set(j, lower(list.get(j).toTensor()));
+        else if (list.get(j).isNone()) lower(Tensor());
       value = list;
     }
   }
+  report(name.substr(name.find("::") + 2), scalars, operands);
   op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
 
   for (auto& [tensor, host] : written) settle(tensor, host);
   auto lift = [&](const Tensor& t) {
     for (auto& [tensor, host] : written)
       if (t.is_same(host)) return tensor;
-    return t.defined() ? t.to(*device) : t;
+    return t.defined() ? to_device(t, *device) : t;
   };
   for (size_t i = first; i < stack->size(); ++i) {
     auto& value = (*stack)[i];
@@ -330,3 +385,5 @@ extern "C" void await_memory(const void* data) {
   std::lock_guard lock(mutex);
   awaited.insert(data);
 }
+
+extern "C" void drain_queue() { wait_for_queue(); }

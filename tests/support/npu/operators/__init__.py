@@ -8,7 +8,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tests.support.npu import counts, launches
 from tests.support.npu.build import vendor_schemas
-from tests.support.npu.memory import on_host
+from tests.support.npu.memory import library, on_host
+from tests.support.npu.strictness import Refused
 
 SCHEMAS = {
     name: name + rest
@@ -16,10 +17,6 @@ SCHEMAS = {
 }
 _library = torch.library.Library("npu", "DEF")
 emulated = {}
-
-
-class Refused(RuntimeError):
-    """The call is outside the operator's documented limits."""
 
 
 def require(condition, message):
@@ -46,6 +43,7 @@ def operator(name, queued=False):
 
 def _call(name, schema, function, queued, /, *args, **kwargs):
     counts[name] += 1
+    counts["operators"] += 1
     tensors = [t for t in tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor)]
     device, *others = {tensor.device for tensor in tensors}
     require(not others, f"{name} expected all tensors on the same device")
@@ -57,8 +55,8 @@ def _call(name, schema, function, queued, /, *args, **kwargs):
             return function(*args, **kwargs)
 
     if not (queued and launches.delayed):
-        torch.accelerator.synchronize()
-        return tree_map_only(torch.Tensor, lambda t: t.to(device), compute())
+        library.drain_queue()
+        return tree_map_only(torch.Tensor, partial(_to_device, device), compute())
 
     # A first run gives the shapes of the results; its values are thrown away.
     like = compute() if schema.returns else None
@@ -76,3 +74,9 @@ def _call(name, schema, function, queued, /, *args, **kwargs):
 
     launches.enqueue(launch, tensors + outputs)
     return results
+
+
+def _to_device(device, result):
+    placed = torch.empty(result.shape, dtype=result.dtype, device=device)
+    on_host(placed).copy_(result)
+    return placed

@@ -103,3 +103,21 @@ def rotary_mul(self, r1, r2, rotary_mode, rotate):
         turned = torch.cat((-x[..., size // 2 :], x[..., : size // 2]), dim=-1)
     cos, sin = r1.to(self.dtype), r2.to(self.dtype)
     return (x * cos + turned * sin).to(self.dtype).contiguous()
+
+
+@operator("npu_top_k_top_p")
+def top_k_top_p(logits, p, k):
+    require(logits.ndim == 2 and logits.is_floating_point(), "logits must be a matrix")
+    require(p is not None or k is not None, "p or k is required")
+    ordered, order = logits.sort(stable=True)
+    if k is not None:
+        require(k.dtype == torch.int32, "k must be int32")
+        require(k.min() >= 1 and k.max() <= logits.shape[1], "k is out of range")
+        kth = ordered.gather(1, logits.shape[1] - k.long()[:, None])
+        ordered = ordered.masked_fill(ordered < kth, -torch.inf)
+    if p is not None:
+        require(p.dtype == logits.dtype, "p must have the logits' dtype")
+        dropped = ordered.softmax(-1).cumsum(-1) <= 1 - p[:, None]
+        dropped[:, -1] = False
+        ordered = ordered.masked_fill(dropped, -torch.inf)
+    return torch.empty_like(logits).scatter_(1, order, ordered)

@@ -40,6 +40,10 @@ def integers(weight):
         return weight
     if is_transposed(weight):
         return integers(weight.mT).mT
+    # aclnn_weight_quant_batch_matmul_v2.cpp retypes it to int4 and keeps its offset.
+    weight = weight.as_strided(
+        weight.shape, weight.stride(), weight.storage_offset() // 8
+    )
     nibbles = [((weight << (28 - shift)) >> 28).to(torch.int8) for shift in SHIFTS]
     return torch.stack(nibbles, dim=-1).flatten(-2)
 

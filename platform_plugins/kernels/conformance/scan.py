@@ -1,0 +1,66 @@
+"""Checks that the device shows the guards every NaN and infinity."""
+
+from functools import partial
+
+import torch
+
+from platform_plugins.kernels.conformance.compare import TOLERANCES
+from platform_plugins.kernels.conformance.runner import (
+    Check,
+    Mismatch,
+    Status,
+    Verified,
+    run_check,
+)
+from platform_plugins.kernels.maxima import row_maxima
+from platform_plugins.kernels.row_scan import RowState, scan_rows
+
+_WIDTHS = (7, 152_067)  # within one vector, and a vocabulary with a ragged end
+
+
+def checks(device: torch.device) -> list[Check]:
+    return [
+        Check("guards", "scan", f"rows of {width}", dtype, device, verify)
+        for width in _WIDTHS
+        for dtype in TOLERANCES
+        for verify in [partial(_verify, width, dtype, device)]
+    ]
+
+
+def check_scan(device: torch.device) -> str | None:
+    """Returns why the guards would be blind on this device, if so."""
+    for result in map(run_check, checks(device)):
+        if result.status is not Status.PASSED:
+            return f"{result.reason}, in {result.dtype} {result.case}"
+    return None
+
+
+def _verify(width: int, dtype: torch.dtype, device: torch.device) -> Verified:
+    largest, inf = torch.finfo(dtype).max, torch.inf
+    cases = [
+        (rest, value, place, state)
+        for rest, value, state in (
+            (1.0, torch.nan, RowState.NAN),
+            (inf, torch.nan, RowState.NAN),
+            (-inf, torch.nan, RowState.NAN),
+            (1.0, inf, RowState.INF),
+            (-inf, -inf, RowState.ALL_MASKED),
+            (-inf, -largest, RowState.HEALTHY),
+            (1.0, largest, RowState.HEALTHY),
+        )
+        for place in (0, width // 2, width - 1)
+    ]
+    rows = torch.empty(len(cases), width, dtype=dtype, device="cpu")
+    for row, (rest, value, place, _) in zip(rows, cases, strict=True):
+        row.fill_(rest)[place] = value
+    logits = rows.to(device, copy=True)
+    maxima = row_maxima(logits).cpu()
+    launch = partial(scan_rows, logits, True)
+    states, blanked = launch().tolist(), logits.cpu()
+    for i, (rest, value, place, state) in enumerate(cases):
+        where = f"{value} at column {place} of a row of {rest}"
+        if states[i] != state or repr(float(maxima[i])) != repr(value):
+            raise Mismatch(f"misread {where}")
+        if not (blanked[i] == (rows[i] if state is RowState.HEALTHY else 0)).all():
+            raise Mismatch(f"did not leave finite logits for {where}")
+    return Verified(0.0, launch)
