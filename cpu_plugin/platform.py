@@ -70,6 +70,8 @@ class CpuPluginPlatform(TritonlessPlatform, CpuPlatform):
             vllm_config.cache_config.kv_cache_memory_bytes = int(gibibytes) << 30
         # vLLM's "auto" refuses to start more workers than there are NUMA nodes.
         os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+        # A direct reload could not write to the layouts that our matmuls keep.
+        os.environ.setdefault("VLLM_RELOAD_MODE", "layerwise")
         # OpenMP hangs in a forked child once the parent has used it.
         os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
 

@@ -50,8 +50,10 @@ def _guard_runner() -> None:
 
     @functools.wraps(stock)
     def init_device(self: WorkerWrapperBase) -> None:
+        from platform_plugins.engine.gguf import prepare_gguf_worker
         from platform_plugins.engine.runner import guard_runner
 
+        prepare_gguf_worker(self.vllm_config)  # a GPU's worker asks for the loader now
         stock(self)
         current_platform.prepare_worker(self.vllm_config)
         guard_runner(self.worker)

@@ -93,7 +93,6 @@ class PluginPlatform(Platform):
     def prepare_worker(cls, vllm_config: "VllmConfig") -> None:
         """Runs in each worker once its device is up, before the model is built."""
         from platform_plugins.engine import quantization
-        from platform_plugins.engine.gguf import prepare_gguf_worker
         from platform_plugins.engine.reductions import widen_all_reduce
 
         reductions = cls.reductions(vllm_config)
@@ -101,7 +100,6 @@ class PluginPlatform(Platform):
             widen_all_reduce()
         if "logits" in reductions:
             quantization.widen_packed_heads()
-        prepare_gguf_worker(vllm_config)
         speculation = vllm_config.speculative_config
         if vllm_config.quant_config or speculation:  # a draft may be quantized
             quantization.register_formats()

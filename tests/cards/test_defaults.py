@@ -97,7 +97,11 @@ def test_smollm2(card):
 
 @full
 def test_a_cure_that_folds_into_the_weights_keeps_the_graphs(checkpoints):
-    model = overflows.trapped_in(checkpoints, "self_attn.v_proj")
+    def faint(model):
+        """The values overflow, and the stream after them does not."""
+        model.model.layers[0].self_attn.o_proj.weight.data *= 2**-8
+
+    model = overflows.trapped_in(checkpoints, "self_attn.v_proj", faint)
     with Server(model, *HALF, *PROBE, card="h100") as server:
         check(server, [TRAPPED])
         assert "Headroom is widened" in server.log
@@ -176,11 +180,10 @@ def test_terms_that_cancel_on_a_t4(checkpoints, tmp_path, flags, is_right):
     def cancelling(model):
         """Two equal units, far apart in a long sum, add 200,000 and take it away."""
         mlp, units = model.model.layers[0].mlp, [0, 2016]
-        model.model.embed_tokens.weight.data[:, 0] = 4
+        model.model.embed_tokens.weight.data[:, 0] = 40
         for projection in (mlp.gate_proj, mlp.up_proj):
-            projection.weight.data[units] = 0
+            projection.weight.data[units] = 0.01
             projection.weight.data[units, 0] = 4
-        mlp.down_proj.weight.data[7] = 0
         mlp.down_proj.weight.data[7, units] = torch.tensor([300.0, -300.0])
 
     source = overflows.overflowing(

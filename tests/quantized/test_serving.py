@@ -100,7 +100,7 @@ def test_under_tensor_parallel(checkpoints, tmp_path, architecture, scheme, flag
 @pytest.mark.parametrize(
     ("card", "scheme", "kernel"),
     [
-        ("t4", AWQ, "Using TritonW4A16LinearKernel for int4"),
+        ("t4", AWQ, "Using HummingLinearKernel"),
         ("rx7900", ACT_ORDER, "Using triton for int4"),
     ],
 )

@@ -32,10 +32,10 @@ def test_vectors_are_right_or_an_error(card):
     wanted = torch.stack([expected(text) for text in texts])
     with Server(MINILM, *FLAGS, card=card) as server:
         assert (embed(server, texts) - wanted).norm(dim=1).max() < 0.01
-        server.probe("corrupt_layer", name=LAYER, times=1)
+        server.probe("corrupt_weight", name=f"{LAYER}.bias")
         assert (embed(server, texts) - wanted).norm(dim=1).max() < 0.01
-        assert server.metric("vllm:guard_recomputations_total") == 1
-        server.probe("corrupt_layer", name=LAYER, times=100)
+        assert server.metric("vllm:guard_recomputations_total") >= 1
+        server.probe("corrupt_weight", name=f"{LAYER}.bias", steps=100)
         with pytest.raises(openai.InternalServerError, match=f"pooled output.*{LAYER}"):
             embed(server, texts[:1])
         assert server.healthy()

@@ -81,6 +81,19 @@ class Faults:
 
         self._patch(layer, "forward", corrupt)
 
+    def probe_corrupt_weight(self, name, steps=1):
+        """Unlike a hook in a layer, this reaches compiled code and graphs."""
+        runner, counter = self.model_runner, iter(range(10**9))
+        cell = runner.model.get_parameter(name).data.view(-1)[:1]
+        prepare_attn, original = runner.prepare_attn, cell.clone()
+
+        def corrupt(batch):
+            if (step := next(counter)) <= steps:
+                cell.copy_(original * torch.nan if step < steps else original)
+            return prepare_attn(batch)
+
+        self._patch(runner, "prepare_attn", corrupt)
+
     def probe_strike_at_random(self, seed, count, rate):
         """Before some steps, spoils one value: in a running request's cache, or in
         what one of the layers is about to give."""

@@ -82,7 +82,7 @@ def overflowing(checkpoints, architecture, *edits, **settings):
     return checkpoints.save(name, build)
 
 
-def trapped_in(checkpoints, tensor):
+def trapped_in(checkpoints, tensor, *edits):
     """Only the trap token has anything in channel 0, which one tensor amplifies."""
 
     def build():
@@ -92,9 +92,12 @@ def trapped_in(checkpoints, tensor):
         model.lm_head.weight.data[TRAP_TOKEN] = 0
         model.model.layers[0].self_attn.o_proj.weight.data[0] = 0
         model.get_parameter(f"model.layers.0.{tensor}.weight").data[:, 0] = 30_000
+        for edit in edits:
+            edit(model)
         return model, byte_tokenizer()
 
-    return checkpoints.save(f"trapped-{tensor}", build)
+    name = "-".join(["trapped", tensor, *(edit.__name__ for edit in edits)])
+    return checkpoints.save(name, build)
 
 
 def rare_stream(model):

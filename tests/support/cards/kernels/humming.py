@@ -42,6 +42,18 @@ def install(card):
         humming.transform.check_and_pad_tensors(config, tensors)
     )
     humming.ops.humming_gemm = _launch
+    humming.ops.convert_weight = _to_sign_and_magnitude
+
+
+def _to_sign_and_magnitude(words, source, _target, inplace=False, check_only=False):
+    """As convert_weight.cuh."""
+    bits = int(source.removeprefix("uint"))
+    middle = 2 ** (bits - 1)
+    values = unpack(words, bits).long() - middle
+    if check_only:
+        return (values > -middle).all().int()
+    codes = (values.abs() + middle * (values < 0)).unflatten(1, (-1, 32 // bits))
+    return (codes << torch.arange(0, 32, bits)).sum(-1).int()
 
 
 def _launch(*, layer_config, compute_config, inputs, weight, weight_scale, **rest):
@@ -63,7 +75,10 @@ def _parsed(config):
 def humming_gemm(x, w, scales, zeros, bias, layer, compute, n):
     bits = 32 * w.shape[1] // json.loads(layer)["shape_k"]
     zeros = 2 ** (bits - 1) if zeros is None else unpack(zeros.T, bits).T
-    weight = dequantize(unpack(w, bits), scales, zeros)[:n, : x.shape[1]]
+    codes = unpack(w, bits)
+    if "e0m" in json.loads(layer)["b_dtype"]:
+        codes = torch.where(codes >= zeros, 2 * zeros - codes, codes + zeros)
+    weight = dequantize(codes, scales, zeros)[:n, : x.shape[1]]
     # Stream-K rounds each slice's sum, and adds those up in the output.
     streams = _tuning(layer, compute, len(x)).get("use_stream_k")
     return matmul(
