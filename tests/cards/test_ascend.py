@@ -74,14 +74,15 @@ def decode_steps(server, batch=1, **options):
     return steps
 
 
-def assert_lean(steps, waits=1):
+def assert_lean(steps):
+    print({name: n for name, n in steps[2].items() if not name.startswith("plain")})
     for step in steps:
         # The smallest weight, cache or row of logits is far larger than these.
         assert step["aicpu elements"] < 100, step
         assert step["host elements"] < 100, step
         assert step["largest copy"] < 1000, step
     # The output's thread may do its waiting during the next step.
-    assert sum(step["waits"] for step in steps) <= waits * len(steps) + 1
+    assert sum(step["waits"] for step in steps) <= len(steps) + 1
 
 
 class TestAwqExperts:
@@ -117,7 +118,6 @@ class TestAwqExperts:
     def test_a_greedy_step_is_lean_and_draws_no_noise(self, server, batch):
         steps = decode_steps(server, batch)
         assert_lean(steps)
-        print(f"Greedy, {batch}: {steps[2]}")
         for step in steps:
             assert step[ATTENTION] == step[CACHE_WRITE] == 2
             assert step["npu_grouped_matmul"] == 4
@@ -127,7 +127,6 @@ class TestAwqExperts:
     def test_a_sampled_step_is_lean(self, server, options):
         steps = decode_steps(server, **options)
         assert_lean(steps)
-        print(f"Sampled: {steps[2]}")
         assert all(step["npu_top_k_top_p"] and step["plain: log"] for step in steps)
 
     def test_sampling_and_grammars(self, server):

@@ -365,8 +365,10 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
   m.impl("resize_", resize_);
   m.impl("_copy_from", copy_from);
   m.impl("convolution_overrideable", convolution);
-  // torch would otherwise take it apart, and torch-npu has its own.
-  m.impl("native_layer_norm", torch::CppFunction::makeFromBoxedFunction<&run_on_host>());
+  // torch would otherwise take these apart, and torch-npu has its own.
+  for (auto name : {"native_layer_norm", "repeat_interleave.self_Tensor",
+                    "scaled_dot_product_attention"})
+    m.impl(name, torch::CppFunction::makeFromBoxedFunction<&run_on_host>());
   m.impl("record_stream", record_stream);
   m.impl("set_.source_Storage_storage_offset", set_);
   m.impl("set_.source_Storage", static_cast<Tensor& (*)(Tensor&, at::Storage)>(at::native::set_));
