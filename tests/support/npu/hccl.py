@@ -41,7 +41,7 @@ class Hccl(dist.ProcessGroup):
 
     allreduce = _through_gloo("allreduce")
     allgather = _through_gloo("allgather")
-    all_gather_single = _through_gloo("_allgather_base")
+    all_gather_single = _allgather_base = _through_gloo("_allgather_base")
     broadcast = _through_gloo("broadcast")
     send = _through_gloo("send")
     recv = _through_gloo("recv")
