@@ -11,6 +11,14 @@ groups:
         annotations:
           summary: Recovery could not cure requests to {{ $labels.model_name }}. The log names the layer.
 
+      - alert: VllmGuardIsOff
+        expr: max without (mode, version) (vllm:guard_enabled) == 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: The {{ $labels.guard }} guard of {{ $labels.model_name }} is off. Its start-up line says why.
+
       - alert: VllmGuardKeepsRecovering
         expr: increase(vllm:guard_recomputations_total[10m]) > 5
         for: 15m
@@ -24,7 +32,7 @@ groups:
         labels:
           severity: info
         annotations:
-          summary: A prompt overflowed and was cured. Start other replicas with the logged --headroom-factors.
+          summary: A prompt overflowed. If that was cured, start other replicas with the last logged --headroom-factors.
 
       - alert: VllmGuardOnlyObservedGarbage
         # Enforcing, a flag from the model leads to a recomputation or a failure.

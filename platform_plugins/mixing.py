@@ -1,9 +1,9 @@
 """Puts our class, or for a while our attribute, in front of vLLM's or the user's."""
 
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, wraps
 from typing import Any, TypeVar, cast
 
 T = TypeVar("T")
@@ -37,3 +37,18 @@ def replaced(owner: object, name: str, value: object) -> Iterator[None]:
     finally:
         del attributes[name]
         attributes.update(before)
+
+
+def patch(owner: object, name: str) -> Callable[[Callable[..., Any]], None]:
+    """Replaces a function for good, by one that takes the original first."""
+
+    def install(wrapper: Callable[..., Any]) -> None:
+        stock = getattr(owner, name)
+
+        @wraps(stock)
+        def patched(*args: Any, **kwargs: Any) -> Any:
+            return wrapper(stock, *args, **kwargs)
+
+        setattr(owner, name, patched)
+
+    return install

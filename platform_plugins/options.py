@@ -11,6 +11,7 @@ from platform_plugins.spelling import suggest
 
 CONFIG_KEY = "platform_plugins"
 
+GUARDS = ("preflight", "headroom", "sentinel", "recovery", "runaway")
 REDUCTIONS = ("attention", "gemm", "allreduce", "logits", "state")
 # Further down, ordinary values would lose their digits to float16's subnormals.
 MAX_HEADROOM_SHIFT = 14
@@ -30,7 +31,8 @@ class Options(BaseModel):
     )
     preflight: bool = Field(
         default=True,
-        description="Refuse weights that are missing or not finite, at start-up.",
+        description="Refuse damaged weights and adapters, and a server that can answer "
+        "nothing.",
     )
     headroom: bool = Field(
         default=True,
@@ -38,13 +40,13 @@ class Options(BaseModel):
     )
     headroom_factors: dict[str, int] = Field(
         default={},
-        description="Fixes headroom's factors, as a JSON object that another replica "
-        "logged.",
+        description="The least that headroom rescales by, as a JSON object that "
+        "another replica logged.",
     )
     sentinel: bool = Field(
         default=True,
         description="Never emit a token drawn from logits that are NaN, +inf or "
-        "all -inf.",
+        "all equal.",
     )
     recovery: bool = Field(
         default=True,
@@ -54,7 +56,7 @@ class Options(BaseModel):
     runaway: bool = Field(
         default=True,
         description="End output that a grammar has trapped in whitespace or one token, "
-        "and refuse oversized grammars.",
+        "and refuse grammars that take too much work.",
     )
     fp32_reduce: tuple[str, ...] = Field(
         default=("auto",),
@@ -70,6 +72,12 @@ class Options(BaseModel):
         description="A matmul kernel by name, in place of the automatic choice. "
         "`vllm-platform info` lists them.",
     )
+
+    @field_validator("guards", mode="before")
+    @classmethod
+    def _spell_mode(cls, value: object) -> object:
+        # YAML reads on and off as booleans.
+        return ("off", "on")[value] if isinstance(value, bool) else value
 
     @field_validator("fp32_reduce", mode="before")
     @classmethod

@@ -15,6 +15,9 @@ from pathlib import Path
 import torch
 
 from platform_plugins import envs
+from platform_plugins.log import get_logger
+
+logger = get_logger(__name__)
 
 # As Type in vectors.h.
 TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
@@ -54,12 +57,12 @@ def built(source: Path, capability: str | None = None) -> Path:
     digest = hashlib.sha256(key.encode()).hexdigest()[:16]
     path = envs.cache_folder() / f"{source.stem}-{digest}.so"
     try:
-        if not path.exists():
+        if not _is_whole(path):
             _compile(source, flags, path)
         ctypes.CDLL(str(path))
     except OSError as error:
         raise BuildError(
-            f"could not build or load {path} ({error}); delete that file, or set "
+            f"could not build or load {path} ({error}); set "
             "VLLM_CACHE_ROOT to a folder that allows writing and executing"
         ) from error
     return path
@@ -71,6 +74,16 @@ def why_not(load: Callable[[], object]) -> str | None:
     except BuildError as error:
         return str(error)
     return None
+
+
+def _is_whole(path: Path) -> bool:
+    """Loading half a library kills the process, so each ends with its own digest."""
+    if not path.exists():
+        return False
+    data = path.read_bytes()
+    if not (is_whole := hashlib.sha256(data[:-32]).digest() == data[-32:]):
+        logger.warning("%s is damaged, and is built again.", path)
+    return is_whole
 
 
 def _compile(source: Path, flags: tuple[str, ...], path: Path) -> None:
@@ -91,4 +104,6 @@ def _compile(source: Path, flags: tuple[str, ...], path: Path) -> None:
             lines = result.stderr.splitlines() or [f"exit status {result.returncode}"]
             cause = next((line for line in lines if "error" in line), lines[-1])
             raise BuildError(f"did not compile with {compiler[0]!r}: {cause}")
+        data = output.read_bytes()
+        output.write_bytes(data + hashlib.sha256(data).digest())
         output.replace(path)

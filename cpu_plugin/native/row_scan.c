@@ -3,9 +3,19 @@
 #include "vectors.h"
 
 // As RowState.
-enum { HEALTHY = 0, NOT_A_NUMBER = -1, INFINITE = -2, ALL_MASKED = -3 };
+enum { HEALTHY = 0, NOT_A_NUMBER = -1, INFINITE = -2, ALL_MASKED = -3, FLAT = -4 };
 
-INLINE int32_t scan_row(const void *row, int64_t width, Type type) {
+// Of finite values. A healthy row differs within its first few.
+INLINE int is_flat(const void *row, int64_t width, Type type) {
+  const float first = load(row, 0, width, type)[0];
+  for (int64_t i = 0; i < width; i += LANES) {
+    const Ints real = lane_numbers() < (int32_t)MIN(LANES, width - i);
+    if (sum_lanes(to_floats((Words)((load(row, i, width, type) != first) & real)))) return 0;
+  }
+  return 1;
+}
+
+INLINE int32_t scan_row(const void *row, int64_t width, Type type, int flat) {
   const float infinity = __builtin_inff();
   // Usually all are finite. Then each times zero is zero, and so is their sum.
   Floats zeros[4] = {0};
@@ -14,7 +24,8 @@ INLINE int32_t scan_row(const void *row, int64_t width, Type type) {
     UNROLL for (int i = 0; i < 4; i++)
       zeros[i] += load(at(row, done, type), i * LANES, 4 * LANES, type) * 0.f;
   for (; done < width; done += LANES) zeros[0] += load(row, done, width, type) * 0.f;
-  if (sum_lanes((zeros[0] + zeros[1]) + (zeros[2] + zeros[3])) == 0) return HEALTHY;
+  if (sum_lanes((zeros[0] + zeros[1]) + (zeros[2] + zeros[3])) == 0)
+    return flat && is_flat(row, width, type) ? FLAT : HEALTHY;
 
   Words nans = {0}, infinities = {0}, unmasked = {0};
   for (int64_t i = 0; i < width; i += LANES) {
@@ -30,13 +41,13 @@ INLINE int32_t scan_row(const void *row, int64_t width, Type type) {
 }
 
 void scan_rows(void *logits, int32_t *states, int64_t num_rows, int64_t width,
-               int64_t stride, Type type, int blank, int num_threads) {
+               int64_t stride, Type type, int blank, int flat, int num_threads) {
 #pragma omp parallel for num_threads(num_threads) if (num_rows > 2)
   for (int64_t index = 0; index < num_rows; index++) {
     void *row = at(logits, index * stride, type);
-    states[index] = type == FLOAT32   ? scan_row(row, width, FLOAT32)
-                    : type == FLOAT16 ? scan_row(row, width, FLOAT16)
-                                      : scan_row(row, width, BFLOAT16);
+    states[index] = type == FLOAT32   ? scan_row(row, width, FLOAT32, flat)
+                    : type == FLOAT16 ? scan_row(row, width, FLOAT16, flat)
+                                      : scan_row(row, width, BFLOAT16, flat);
     if (blank && states[index] != HEALTHY) memset(row, 0, width * size_of(type));
   }
 }

@@ -7,10 +7,10 @@ from cpu_plugin.native.compiler import TYPES
 from platform_plugins.kernels import row_scan
 
 
-def scan_rows(logits: torch.Tensor, blank: bool) -> torch.Tensor:
+def scan_rows(logits: torch.Tensor, blank: bool, flat: bool) -> torch.Tensor:
     (num_rows, width), (stride, step) = logits.shape, logits.stride()
     if step != 1:
-        return row_scan.scan_rows(logits, blank)
+        return row_scan.scan_rows(logits, blank, flat)
     states = logits.new_empty(num_rows, dtype=torch.int32)
     library.load().scan_rows(
         logits.data_ptr(),
@@ -20,6 +20,7 @@ def scan_rows(logits: torch.Tensor, blank: bool) -> torch.Tensor:
         stride,
         TYPES[logits.dtype],
         blank,
+        flat,
         torch.get_num_threads(),
     )
     return states

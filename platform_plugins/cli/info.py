@@ -11,8 +11,10 @@ from platform_plugins import __version__
 from platform_plugins.cli import torch_probe
 from platform_plugins.engine.compat import installed_version
 from platform_plugins.engine.selection import Selection, detect, select
+from platform_plugins.guards.status import describe, why_off
 from platform_plugins.hardware import Hardware, Software, discover
 from platform_plugins.log import get_logger
+from platform_plugins.options import Options
 
 logger = get_logger(__name__)
 
@@ -49,6 +51,7 @@ def collect() -> dict[str, Any]:
         "selected": selection.hardware.name if selection.hardware else None,
         "reason": selection.reason,
         "refused": selection.refused,
+        "guards": _guards(selection),
         "versions": {
             "vllm-platform-plugins": __version__,
             "python": platform.python_version(),
@@ -70,6 +73,7 @@ def render(report: dict[str, Any]) -> str:
     lines = [
         f"Selected hardware: {verdict}",
         f"Why: {report['reason']}",
+        f"Guards, by default: {report['guards']}",
         "",
         "Versions",
     ]
@@ -81,6 +85,12 @@ def render(report: dict[str, Any]) -> str:
         for key, title in _KERNEL_LISTS.items():
             lines.append(f"  {title:<23}{', '.join(hardware[key]) or 'none'}")
     return "\n".join(lines)
+
+
+def _guards(selection: Selection) -> str:
+    if selection.hardware is None:
+        return f"all off ({selection.reason})"
+    return describe(Options(), why_off(Options(), {}))
 
 
 def _software(hardware: Hardware) -> Software:

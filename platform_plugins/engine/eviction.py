@@ -34,6 +34,14 @@ class Scrubber:
         self._dirty.add(pool.null_block.block_id)
         return len(evicted)
 
+    def cached_blocks(self) -> list[object]:
+        return [block.block_hash for block in self._manager.block_pool.blocks]
+
+    def evict_since(self, cached_blocks: list[object]) -> None:
+        pairs = zip(cached_blocks, self.cached_blocks(), strict=False)
+        newer = {i for i, (then, now) in enumerate(pairs) if now is not then}
+        self._manager.block_pool.evict_blocks(newer)
+
     def follow(self, request: Request) -> None:
         """Also zeroes every block that the request is given from now on, since a kernel
         may read its unused slots. The request must take none from the prefix cache."""

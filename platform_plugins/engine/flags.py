@@ -5,8 +5,14 @@ Where a flag and the JSON set the same option, the later one wins.
 """
 
 import argparse
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
+import yaml  # type: ignore[import-untyped]
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+from platform_plugins.mixing import patch
 from platform_plugins.options import CONFIG_KEY, OptionError, Options, read_options
 
 
@@ -40,6 +46,21 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("fp32_reduce", _SetOption, nargs="+", metavar="NAME")
     add("attention_reduce_in_fp32", _SwitchOption)
     add("gemm_kernel", _SetOption, metavar="NAME")
+
+
+def read_yaml_booleans() -> None:
+    @patch(FlexibleArgumentParser, "load_config_file")
+    def _(stock: Callable[..., list[str]], self: Any, file_path: str) -> list[str]:
+        # vLLM drops a false switch of a subcommand, and YAML reads on and off as such.
+        flags = stock(self, file_path)
+        for key, value in yaml.safe_load(Path(file_path).read_bytes()).items():
+            if key == "guards" and value is True:
+                flags.insert(flags.index("--guards") + 1, "on")
+            elif key == "guards" and value is False:
+                flags += ["--guards", "off"]
+            elif value is False and key.replace("-", "_") in Options.model_fields:
+                flags.append("--no-" + key.replace("_", "-"))
+        return flags
 
 
 class _SetOption(argparse.Action):

@@ -19,7 +19,7 @@ from platform_plugins.guards.headroom import calibration
 from platform_plugins.guards.headroom.keeper import Headroom
 from platform_plugins.guards.headroom.peaks import Peak
 from platform_plugins.guards.headroom.planning import NoHeadroom
-from platform_plugins.guards.headroom.structure import STREAM, Plan
+from platform_plugins.guards.headroom.structure import STREAM, Plan, widest
 from platform_plugins.log import get_logger
 from platform_plugins.options import OptionError, read_options
 
@@ -50,13 +50,11 @@ class HeadroomGuard:
         if self.obstacle and given and self._options.runs("headroom"):
             raise OptionError(f"--headroom-factors cannot apply: {self.obstacle}.")
         if self.obstacle:
-            if self._config.model_config.dtype == torch.float16:
-                logger.info("Headroom is skipped: %s.", self.obstacle)
             return
         started = time.monotonic()
         try:
             keeper = self.keeper = self.new_keeper()
-            keeper.impose(given) if given else keeper.calibrate()
+            keeper.calibrate(given)
         except NoHeadroom as why:
             if given:
                 raise OptionError(f"--headroom-factors cannot apply: {why}.") from None
@@ -86,8 +84,6 @@ class HeadroomGuard:
         """Returns whether cached keys and values are outdated. Raises `NoHeadroom`."""
         if (keeper := self.keeper) is None:
             raise NoHeadroom(self.obstacle or "headroom is off")
-        if self._options.headroom_shifts:
-            raise NoHeadroom("--headroom-factors fixes the factors")
         try:
             keeper.widen(bad)
         except NoHeadroom:
@@ -100,6 +96,23 @@ class HeadroomGuard:
         self._model.step_cache.invalidate(self._constants())
         logger.warning("Headroom is widened. %s", _as_flag(keeper.plan))
         return keeper.moves_cache(bad.site or "")
+
+    @torch.inference_mode()
+    def narrow(self, widenings: Plan) -> bool:
+        """Undoes all others. Returns whether cached keys and values are outdated."""
+        keeper, plan = self.keeper, widest(self.planned, widenings)
+        assert keeper is not None
+        before = keeper.plan if self._lifted is None else self._lifted
+        if self._lifted is None:
+            keeper.apply(plan)
+            self._model.step_cache.invalidate(self._constants())
+        else:
+            self._lifted = plan
+        logger.warning(
+            "Headroom undoes a widening that cured nothing. %s", _as_flag(plan)
+        )
+        changed = [site for site in sorted(before) if before[site] != plan.get(site)]
+        return any(map(keeper.moves_cache, changed))
 
     @torch.inference_mode()
     def settle(self) -> Iterator[None]:
@@ -135,14 +148,16 @@ class HeadroomGuard:
         self.planned = keeper.plan
         if not keeper.plan:
             logger.info("Headroom finds room to spare, in %.1f s.", seconds)
-        elif not self._options.enforcing:
-            logger.warning(
-                "Headroom would rescale the model. %s", _as_flag(keeper.plan)
-            )
-            keeper.apply({})
-        else:
-            keeper.fold()
-            logger.warning("Headroom rescales the model. %s", _as_flag(keeper.plan))
+            return
+        assert keeper.highest is not None
+        logger.warning(
+            "Headroom %s the model, whose values reach %.3g in %s. %s",
+            "rescales" if self._options.enforcing else "would rescale",
+            keeper.highest.value,
+            keeper.highest,
+            _as_flag(keeper.plan),
+        )
+        keeper.fold() if self._options.enforcing else keeper.apply({})
 
     def _constants(self) -> object:
         """What compiled code holds of the plan, on every rank."""

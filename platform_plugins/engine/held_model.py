@@ -55,7 +55,7 @@ class HeldModel:
         return output[0] if isinstance(output, tuple) else output
 
     def gather(self, item: T) -> list[list[T]]:
-        return _gather(get_pp_group(), _gather(get_tp_group(), item))
+        return gather(item)
 
     def agree(self, verdict: bool) -> bool:
         return all(_gather(get_tp_group(), verdict))
@@ -88,6 +88,11 @@ def language_model(model: Any) -> Any:
         return model.get_language_model() if supports_multimodal(model) else model
     except NotImplementedError:  # it does not mark its parts
         return model
+
+
+def gather(item: T) -> list[list[T]]:
+    """Every rank's item, by pipeline stage."""
+    return _gather(get_pp_group(), _gather(get_tp_group(), item))
 
 
 def _gather(group: Any, item: T) -> list[T]:

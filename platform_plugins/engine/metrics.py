@@ -6,6 +6,7 @@ cross as extra keys in the one free-form field of vLLM's scheduler stats.
 
 from collections import Counter
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 import prometheus_client
@@ -13,8 +14,10 @@ from vllm.config import VllmConfig
 from vllm.v1.metrics.loggers import AggregateStatLoggerBase
 from vllm.v1.metrics.stats import SchedulerStats
 
+from platform_plugins import __version__
 from platform_plugins.guards import runaway
 from platform_plugins.guards.sentinel import CAUSES
+from platform_plugins.options import GUARDS, read_options
 
 
 @dataclass(frozen=True)
@@ -22,7 +25,7 @@ class Metric:
     name: str
     documentation: str
     causes: tuple[str, ...] = ()
-    """The values of its `cause` label, if it has one."""
+    """The values of its own label, if it has one."""
 
     def key(self, cause: str | None) -> str:
         return f"{self.name}/{cause}"
@@ -59,6 +62,11 @@ RUNAWAY = Metric(
     "Requests whose output under a grammar could not end by itself.",
     runaway.CAUSES,
 )
+ENABLED = Metric(
+    "vllm:guard_enabled",
+    "1 for a guard that is at work or has nothing to do, and 0 for one that is off.",
+    GUARDS,
+)
 METRICS = (FLAGGED, FAILED, EVICTED, RECOMPUTED, TRACED, RESCALED, PREFLIGHT, RUNAWAY)
 
 
@@ -81,7 +89,7 @@ class GuardStatLogger(AggregateStatLoggerBase):
 
     def __init__(self, vllm_config: VllmConfig, engine_indexes: list[int]) -> None:
         model_name = vllm_config.model_config.served_model_name
-        self._series: dict[tuple[int, str], prometheus_client.Counter] = {}
+        self._series: dict[tuple[int, str], Any] = {}
         for metric in METRICS:
             labels = ["model_name", "engine", *(["cause"] if metric.causes else [])]
             counter = prometheus_client.Counter(
@@ -92,6 +100,15 @@ class GuardStatLogger(AggregateStatLoggerBase):
                 for cause in metric.causes or (None,):
                     values = [model_name, str(engine), cause][: len(labels)]
                     self._series[engine, metric.key(cause)] = counter.labels(*values)
+        labels = ["model_name", "engine", "guard", "mode", "version"]
+        gauge = prometheus_client.Gauge(
+            ENABLED.name, ENABLED.documentation, labels, multiprocess_mode="max"
+        )
+        mode = read_options(vllm_config.additional_config).guards
+        # A guard counts as off until the workers say otherwise, which they do once.
+        for engine, guard in product(engine_indexes, ENABLED.causes):
+            series = gauge.labels(model_name, engine, guard, mode, __version__)
+            self._series[engine, ENABLED.key(guard)] = series
 
     def record(
         self,

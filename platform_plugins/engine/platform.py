@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from vllm.platforms.interface import Platform
 
-from platform_plugins.engine.flags import add_flags
+from platform_plugins.engine.flags import add_flags, read_yaml_booleans
 from platform_plugins.engine.selection import select
 from platform_plugins.hardware import Hardware
 from platform_plugins.kernel_choice import check_gemm_name
@@ -51,6 +51,7 @@ class PluginPlatform(Platform):
         register_attention_backends(cls.hardware())
         read_settings_with_configs()
         accept_byte_order_marks()
+        read_yaml_booleans()
         register_gguf()
         defer_float16_refusal()
         install_guards()
@@ -124,10 +125,3 @@ class PluginPlatform(Platform):
         from platform_plugins.kernels.row_scan import scan_rows
 
         return scan_rows
-
-    @classmethod
-    def validate_request(cls, processed_inputs: Any, params: Any) -> None:
-        from platform_plugins.engine.request_limits import check_request
-
-        super().validate_request(processed_inputs, params)
-        check_request(params)

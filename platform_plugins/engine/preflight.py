@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from vllm.config import ModelConfig, VllmConfig
-from vllm.model_executor.model_loader import BaseModelLoader
+from vllm.model_executor.model_loader import BaseModelLoader, get_model_loader
 from vllm.v1.worker.gpu import model_runner
 
 from platform_plugins.engine.held_model import language_model
@@ -27,20 +27,22 @@ def preflight(options: Options) -> Iterator[list[str]]:
     findings: list[str] = []
     stock = model_runner.get_model_loader
 
-    def get_model_loader(load_config: Any) -> Any:
+    def get_checked_loader(load_config: Any) -> Any:
         loader = stock(load_config)
-        if not options.runs("preflight"):
-            logger.info("Preflight is off, as the options ask.")
-        elif not hasattr(loader, "get_all_weights"):
-            logger.info("Preflight skips the %s load format.", load_config.load_format)
-        else:
+        if options.runs("preflight") and hasattr(loader, "get_all_weights"):
             checked = mix_into(loader, _CheckedLoader)
             checked.findings, checked.enforcing = findings, options.enforcing
         return loader
 
     # A patch, since a loader registered in the public way would displace the user's.
-    with replaced(model_runner, "get_model_loader", get_model_loader):
+    with replaced(model_runner, "get_model_loader", get_checked_loader):
         yield findings
+
+
+def preflight_obstacle(load_config: Any) -> str | None:
+    if hasattr(get_model_loader(load_config), "get_all_weights"):
+        return None
+    return f"it does not read the {load_config.load_format} load format"
 
 
 @contextmanager
@@ -69,6 +71,8 @@ class _CheckedLoader(BaseModelLoader):
                 self._report(
                     fault or f"{name} has weights or scales that are not finite"
                 )
+            for name in values.zero_final_norms(model, language_model(model), dtype):
+                self._report(f"the final norm, {name}.weight, is all zero")
             if model_config.runner_type == "generate":
                 for name in values.zero_heads(model, dtype):
                     self._report(f"the output head, {name}.weight, is all zero")
@@ -96,7 +100,7 @@ class _CheckedLoader(BaseModelLoader):
         names: list[str],
     ) -> None:
         try:
-            suspects = values.non_finite_parameters(model)
+            suspects = values.unfit_parameters(model)
         finally:
             unfilled = [shard for canary in planted for shard in canary.collect()]
         missing = [naming.missing_name(shard, model, names) for shard in unfilled]

@@ -1,13 +1,22 @@
 """Limits on a request that vLLM lacks, or checks too late to protect the engine."""
 
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+import torch
 from vllm.exceptions import VLLMValidationError
-from vllm.sampling_params import SamplingParams, check_json_nesting
+from vllm.sampling_params import SamplingParams
+from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.worker.gpu.sample import logit_bias
 
-from platform_plugins.guards import grammar_limits
+from platform_plugins.guards.advice import name_of
+
+_encoder = msgspec.msgpack.Encoder(enc_hook=lambda _: None)
 
 
-def check_request(params: object) -> None:
+def check_parameters(params: Any, others: Mapping[str, object]) -> None:
+    _check_sendable({"params": params, **others})
     if not isinstance(params, SamplingParams):
         return
     _check_length(params, "allowed_token_ids", logit_bias.MAX_NUM_ALLOWED_TOKEN_IDS)
@@ -21,18 +30,35 @@ def check_request(params: object) -> None:
         _check_length(params, "stop_token_ids", logit_bias.MAX_NUM_STOP_TOKEN_IDS - 16)
 
 
-def check_grammar(params: object) -> None:
-    if (constraint := getattr(params, "structured_outputs", None)) is None:
-        return
-    # vLLM's limit on depth, before anything here recurses.
-    check_json_nesting(constraint.json)
-    check_json_nesting(constraint.structural_tag, structural_tag=True)
-    for field in ("json", "regex", "choice", "grammar", "structural_tag"):
-        value = getattr(constraint, field)
-        if value and (why := grammar_limits.objection(field, value)):
+def check_embeddings(request: EngineCoreRequest, dtype: torch.dtype) -> None:
+    given = [("prompt_embeds", request.prompt_embeds)]
+    for feature in request.mm_features or ():
+        items = (feature.data or {}).items()
+        given += [(name, item.data) for name, item in items if name.endswith("embeds")]
+    for name, vectors in given:
+        if torch.is_tensor(vectors) and not vectors.to(dtype).isfinite().all():
             raise VLLMValidationError(
-                f"structured_outputs.{field} {why}.", parameter="structured_outputs"
+                f"{name} holds values that are not finite in {name_of(dtype)}.",
+                parameter=name,
             )
+
+
+def _check_sendable(fields: Mapping[str, object]) -> None:
+    """JSON and Python hold values that the engine's messages cannot."""
+    for name, value in fields.items():
+        try:
+            _encoder.encode(value)
+        except (OverflowError, UnicodeError) as error:
+            if isinstance(value, msgspec.Struct):
+                _check_sendable(msgspec.structs.asdict(value))
+            fault = (
+                "a number that does not fit in 64 bits"
+                if isinstance(error, OverflowError)
+                else "a lone surrogate, which is not Unicode text"
+            )
+            raise VLLMValidationError(
+                f"{name} holds {fault}.", parameter=name
+            ) from None
 
 
 def _check_length(params: SamplingParams, name: str, limit: int) -> None:

@@ -1,23 +1,21 @@
 """The runaway guard's part in vLLM's scheduler and its grammars."""
 
-import copy
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from collections.abc import Iterator
+from functools import cache, partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from vllm.v1.request import Request, RequestStatus
-from vllm.v1.structured_output import StructuredOutputManager
 
 from platform_plugins.engine import metrics
 from platform_plugins.engine.counting import CountingScheduler
 from platform_plugins.guards import runaway
+from platform_plugins.guards.grammar_meter import MeteredGrammars
+from platform_plugins.guards.grammar_trial import GrammarRefused
 from platform_plugins.log import get_logger
 from platform_plugins.mixing import mix_into
 
 logger = get_logger(__name__)
-
-_GRAMMAR_THREADS = 8
 
 
 class RunawayScheduler(CountingScheduler):
@@ -28,8 +26,22 @@ class RunawayScheduler(CountingScheduler):
         self._watches_runs = self._options.runs("runaway") and tokenizer is not None
         self._is_whitespace = cache(lambda token: tokenizer.decode([token]).isspace())  # type: ignore[union-attr]
         self._next_look: WeakKeyDictionary[Request, int] = WeakKeyDictionary()
+        self._meter: MeteredGrammars | None = None
         if self._watches_runs and self._options.enforcing:
-            mix_into(grammars, _Grammars).add_threads()
+            self._meter = mix_into(grammars, MeteredGrammars)
+            self._meter.start()
+
+    def _overrun_grammars(self) -> Iterator[tuple[Request, str]]:
+        while self._meter and self._meter.dropped:
+            request_id, why = self._meter.dropped.popitem()
+            request = self.requests.get(request_id)
+            if request is not None and not request.is_finished():
+                self._guard_counts.add(metrics.FAILED, "parameters")
+                error = GrammarRefused(why)
+                logger.warning(
+                    "The runaway guard fails request %r. %s", request.request_id, error
+                )
+                yield request, str(error)
 
     def _update_request_with_output(
         self, request: Request, *args: Any, **kwargs: Any
@@ -75,25 +87,10 @@ class RunawayScheduler(CountingScheduler):
                 request.max_tokens - length, self.max_model_len - request.num_tokens
             )
             # One more, since the grammar has yet to be given this step's token.
-            if runaway.never_ends(
-                token, lambda tokens: len(grammar.validate_tokens(tokens)), room + 1
-            ):
+            look = partial(runaway.never_ends, token, grammar.validate_tokens, room + 1)
+            if self._meter.watched(look, [request]) if self._meter else look():
                 return cause
             limit = run + shortest
         # No run can reach its limit sooner, so most steps do nothing.
         self._next_look[request] = length + min(limit - run, shortest)
         return None
-
-
-class _Grammars(StructuredOutputManager):
-    def add_threads(self) -> None:
-        """vLLM has one for two cores, so a slow grammar would hold up the others."""
-        if self.executor._max_workers < _GRAMMAR_THREADS:
-            self.executor: ThreadPoolExecutor = ThreadPoolExecutor(_GRAMMAR_THREADS)
-
-    def _create_grammar(self, request: Request, backend: Any) -> Any:
-        # vLLM accepts the request's own setting, and then uses only the server's.
-        if request.sampling_params.structured_outputs.disable_any_whitespace:
-            backend = copy.copy(backend)
-            backend.disable_any_whitespace = True
-        return super()._create_grammar(request, backend)

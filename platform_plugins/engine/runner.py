@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-import vllm.envs
+import torch
+from vllm.distributed import get_tp_group
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.platforms import current_platform
 from vllm.v1.core.sched.output import SchedulerOutput
@@ -14,20 +15,22 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu_worker import Worker
 
+from platform_plugins import __version__
 from platform_plugins.engine.diagnosis import Diagnostician, ReportingOutput
 from platform_plugins.engine.float16 import refuse_float16
 from platform_plugins.engine.headroom import HeadroomGuard
 from platform_plugins.engine.held_model import HeldModel
-from platform_plugins.engine.preflight import preflight
-from platform_plugins.engine.sampler import watch_samplers
+from platform_plugins.engine.preflight import preflight, preflight_obstacle
+from platform_plugins.engine.sampler import RowWatch, watch_samplers
 from platform_plugins.engine.scheduler import ORDERS, GuardedScheduler
 from platform_plugins.engine.worker import GuardedWorker
 from platform_plugins.guards.recovery import Report
+from platform_plugins.guards.status import describe, why_off
 from platform_plugins.kernels.pools import zero_blocks
 from platform_plugins.kernels.upload import upload
 from platform_plugins.log import get_logger
 from platform_plugins.mixing import mix_into
-from platform_plugins.options import Options, read_options
+from platform_plugins.options import GUARDS, read_options
 
 logger = get_logger(__name__)
 
@@ -57,11 +60,35 @@ class GuardedRunner(GPUModelRunner):
         self.headroom.start()
         self._step_cache = model.step_cache
         self._settling: Iterator[None] | None = None
-        self._diagnostician = Diagnostician(model, self.headroom)
+        self._diagnostician = Diagnostician(self.vllm_config, model, self.headroom)
+        self.watch: RowWatch | None = None
+        obstacles = {
+            "preflight": preflight_obstacle(self.load_config),
+            "headroom": self.headroom.obstacle if self.dtype == torch.float16 else None,
+            "sentinel": self._sentinel_obstacle(),
+        }
+        off = why_off(options, obstacles)
+        if "sentinel" not in off and self.sampler is not None:
+            self.watch = watch_samplers(self, blank=options.enforcing)
+        self.set_weights_real(self.load_config.load_format != "dummy")
+        if self.is_last_pp_rank and get_tp_group().is_first_rank:
+            log = logger.warning if off else logger.info
+            log(
+                "vllm-platform-plugins %s guards: %s.",
+                __version__,
+                describe(options, off),
+            )
         self._report = Report(
-            preflight_findings=len(findings), headroom_sites=len(self.headroom.planned)
+            guards_on=tuple(guard for guard in GUARDS if guard not in off),
+            preflight_findings=len(findings),
+            headroom_sites=len(self.headroom.planned),
         )
-        self._start_sentinel(options)
+
+    def set_weights_real(self, are_real: bool) -> None:
+        """Dummy weights may well give flat logits."""
+        self._has_real_weights = are_real
+        if self.watch is not None:
+            self.watch.flat = are_real
 
     def execute_model(
         self, scheduler_output: SchedulerOutput, *args: Any, **kwargs: Any
@@ -79,13 +106,16 @@ class GuardedRunner(GPUModelRunner):
             return step()
         output = step()
         report, self._report = self._report, Report()
-        for request_id in orders.diagnose:
-            report.diagnoses[request_id] = self._diagnostician.diagnose(request_id)
+        if orders.narrow_to is not None:
+            report.outdates_cache = self.headroom.narrow(orders.narrow_to)
+        for name in orders.diagnose:
+            report.diagnoses[name] = self._diagnostician.diagnose(name, report)
         if orders.settle:
             self._settling = self._settling or self.headroom.settle()
             if next(self._settling, "done") == "done":
                 self._settling = None
         report.settling = self._settling is not None
+        report.has_real_weights = self._has_real_weights
         report.uncompiled = self._step_cache.is_stale
         return ReportingOutput.of(output or EMPTY_MODEL_RUNNER_OUTPUT, report)
 
@@ -99,30 +129,17 @@ class GuardedRunner(GPUModelRunner):
                 for states in layer.kv_cache:
                     zero_blocks(states, upload(block_ids, states.device))
 
-    def _start_sentinel(self, options: Options) -> None:
-        if self.sampler is None:  # a pooling model, or not the last pipeline stage
-            return
-        if not options.runs("sentinel"):
-            logger.warning("The sentinel is off, as the options ask.")
-        elif obstacle := self._sentinel_obstacle():
-            logger.warning("The sentinel is off: %s.", obstacle)
-        else:
-            watch_samplers(self, blank=options.enforcing)
-            logger.info(
-                "The sentinel is %s.", "on" if options.enforcing else "observing"
-            )
-
     def update_requests(self, scheduler_output: SchedulerOutput) -> None:
         if self.kv_block_zeroer is None:  # which the worker has logged
             scheduler_output.new_block_ids_to_zero = None
         super().update_requests(scheduler_output)
 
     def _sentinel_obstacle(self) -> str | None:
-        if vllm.envs.VLLM_RAISE_ON_LOGIT_NANS:
-            return "VLLM_RAISE_ON_LOGIT_NANS asks vLLM to stop the engine instead"
         if not issubclass(self.scheduler_config.get_scheduler_cls(), GuardedScheduler):
             return "the custom scheduler does not extend vLLM's Scheduler"
         sampler = type(self.sampler)
+        if self.sampler is None:
+            return None
         if not issubclass(sampler, Sampler) or self.vllm_config.diffusion_config:
             return f"this model has its own sampler, {sampler.__name__}"
         return None

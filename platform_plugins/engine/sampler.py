@@ -24,7 +24,7 @@ from platform_plugins.kernels.row_scan import (
 from platform_plugins.mixing import mix_into
 
 
-def watch_samplers(runner: GPUModelRunner, blank: bool) -> None:
+def watch_samplers(runner: GPUModelRunner, blank: bool) -> "RowWatch":
     watch = RowWatch(
         blank, runner.batch_sharder is not None, current_platform.row_scan()
     )
@@ -34,6 +34,7 @@ def watch_samplers(runner: GPUModelRunner, blank: bool) -> None:
         mix_into(runner.rejection_sampler, WatchedRejectionSampler).watch = watch
     # Only with this set does a sharded batch gather `num_nans` from the other ranks.
     runner.sampler.compute_nans = watch.sharded
+    return watch
 
 
 class RowWatch:
@@ -43,18 +44,22 @@ class RowWatch:
         self._scan = scan
         self.blank = blank
         self.sharded = sharded
+        self.flat = True
+        """Whether the model is at fault for a row whose logits are all equal."""
         self._before_grammar: torch.Tensor | None = None
         # A list, because the rejection sampler takes a large batch in chunks.
         self._flags: list[torch.Tensor] = []
 
     def see_unmasked(self, logits: torch.Tensor) -> None:
-        self._before_grammar = self._scan(logits, False)
+        self._before_grammar = self._scan(logits, False, self.flat)
 
     def see_processed(self, raw: torch.Tensor, processed: torch.Tensor) -> None:
-        flags = self._scan(processed, self.blank)
-        # With no grammar and no parameters, that one scan saw the model's own logits.
-        if self._before_grammar is None and processed is not raw:
-            flags = pack_flags(self._scan(raw, False), flags)
+        unmasked = self._before_grammar is None
+        # With no grammar and no parameters, one scan sees the model's own logits.
+        is_own = unmasked and processed is raw
+        flags = self._scan(processed, self.blank, self.flat and is_own)
+        if unmasked and not is_own:
+            flags = pack_flags(self._scan(raw, False, self.flat), flags)
         self._flags.append(flags)
 
     def attach_flags(self, output: SamplerOutput, batch: InputBatch) -> SamplerOutput:

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
+from cachetools import TTLCache
 from vllm.outputs import RequestError
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.sched.output import SchedulerOutput
@@ -22,10 +23,11 @@ from platform_plugins.engine.runaway import RunawayScheduler
 from platform_plugins.guards.recovery import (
     MODEL_FAULT,
     SECONDS_BEFORE_SETTLING,
-    Hopeless,
+    Diagnosis,
     Orders,
     Report,
     Retries,
+    Widenings,
 )
 from platform_plugins.guards.sentinel import Fault
 from platform_plugins.log import get_logger
@@ -36,6 +38,7 @@ logger = get_logger(__name__)
 # The attribute of a SchedulerOutput that carries our `Orders` to the workers.
 ORDERS = "platform_plugins_orders"
 _NO_ORDERS = Orders()
+_BAD_REQUEST = "validation_error"
 
 
 def guarded_scheduler(chosen: type) -> type:
@@ -49,8 +52,13 @@ class GuardedScheduler(RunawayScheduler):
         self._scrubber = Scrubber(self.kv_cache_manager)
         self._observed: WeakSet[Request] = WeakSet()
         self._retries: WeakKeyDictionary[Request, Retries] = WeakKeyDictionary()
-        self._hopeless = Hopeless()
-        self._undiagnosed: dict[str, Fault] = {}
+        # So that a poisonous prompt stays cheap when it comes again.
+        self._hopeless: TTLCache[Hashable, Diagnosis] = TTLCache(1024, ttl=60)
+        self._widenings = Widenings()
+        self._cached_before_trials: list[object] = []
+        self._has_real_weights = True
+        self._vocab_size = self.vllm_config.model_config.get_vocab_size()
+        self._undiagnosed: dict[str, tuple[Request, Fault]] = {}
         # The first report brings the counts of what the guards did at load.
         self._wants_report = self._options.guards != "off"
         self._awaits_report = False
@@ -58,19 +66,24 @@ class GuardedScheduler(RunawayScheduler):
         self._uncompiled = False
 
     def has_requests(self) -> bool:
-        return super().has_requests() or self._should_settle()
+        return super().has_requests() or self._wants_report or self._should_settle()
 
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
-        diagnose, settle = None, self._should_settle()
-        traced = self._traced()
+        diagnose, narrow_to = None, None
+        is_on_trial = self._widenings.are_on_trial and not self._awaits_report
+        if is_on_trial and self._widenings.judge():
+            narrow_to = self._widenings.plan
+        settle, traced = self._should_settle(), self._traced()
         step = partial(super().schedule, *args, **kwargs)
-        if self._wants_report or self._awaits_report or settle:
+        if self._wants_report or self._awaits_report or settle or narrow_to is not None:
             # A cure can outdate the cache, so no token may follow it before its report.
             with replaced(self, "_pause_state", PauseState.PAUSED_ALL):
                 output = step()
             if not self._awaits_report:
                 diagnose = tuple(self._undiagnosed)
                 self._wants_report, self._awaits_report = False, True
+                if settle:
+                    self._widenings.keep_all()
         elif traced or self._uncompiled:
             with replaced(self, "max_num_scheduled_tokens", self._uncompiled_budget()):
                 output = step()
@@ -81,7 +94,7 @@ class GuardedScheduler(RunawayScheduler):
             fresh = output.new_block_ids_to_zero or ()
             output.new_block_ids_to_zero = sorted(dirty.union(fresh))
         if trace or dirty or diagnose is not None:
-            setattr(output, ORDERS, Orders(trace, dirty, diagnose, settle))
+            setattr(output, ORDERS, Orders(trace, dirty, diagnose, settle, narrow_to))
         return output
 
     def _traced(self) -> frozenset[str]:
@@ -100,12 +113,13 @@ class GuardedScheduler(RunawayScheduler):
         return min(whole, max(whole // 2, self.block_size))
 
     def _should_settle(self) -> bool:
-        if self._settle_by is None or self.pause_state != PauseState.UNPAUSED:
+        if self._settle_by is None or self._undiagnosed:
             return False
-        is_due = (
-            time.monotonic() >= self._settle_by or not self.has_unfinished_requests()
-        )
-        return is_due and not self._traced()
+        if self.pause_state != PauseState.UNPAUSED:
+            return False
+        is_idle = not self.has_unfinished_requests()
+        is_due = time.monotonic() >= self._settle_by and self._widenings.have_cured
+        return is_idle or (is_due and not self._traced())
 
     def update_from_output(
         self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
@@ -126,10 +140,15 @@ class GuardedScheduler(RunawayScheduler):
             # A worker that has no guards answers with no report.
             report = getattr(model_runner_output, "report", Report())
             self._uncompiled = report.uncompiled
+            self._has_real_weights = report.has_real_weights
             if orders.settle:
                 self._settle_by = 0 if report.settling else None
-            failures += self._take_report(report, orders.diagnose)
+            failures += self._take_report(report, orders)
         errors = [(r.client_index, self._fail(r, fault)) for r, fault in failures]
+        for request, message in self._overrun_grammars():
+            errors.append(
+                (request.client_index, self._end(request, _BAD_REQUEST, message))
+            )
 
         outputs = super().update_from_output(scheduler_output, model_runner_output)
         for client_index, error in errors:
@@ -141,7 +160,10 @@ class GuardedScheduler(RunawayScheduler):
     ) -> Iterator[tuple[Request, Fault]]:
         if not self._options.runs("sentinel"):
             return
-        for request_id, fault in faults_in(output):
+        faults = faults_in(
+            output, self.requests, self._vocab_size, self._has_real_weights
+        )
+        for request_id, fault in faults.items():
             if (request := self.requests.get(request_id)) is None:
                 continue
             dropped = request.drop_stale_output and request.num_stale_output_tokens > 0
@@ -164,17 +186,15 @@ class GuardedScheduler(RunawayScheduler):
             return fault
         retries = self._retries.setdefault(request, Retries())
         if request.request_id in orders.trace:
-            self._undiagnosed[request.request_id] = fault
+            self._undiagnosed[request.request_id] = request, fault
             self._wants_report = True
         elif retries.take(request.num_tokens):
             self._report("recomputes", request, fault)
-        elif known := self._hopeless.recall(_sequence(request)):
+        elif known := self._hopeless.get(_sequence(request)):
             return replace(fault, diagnosis=known)
-        elif self._hopeless.allows_tracing():
+        else:
             self._report("traces", request, fault)
             retries.start_tracing(request.num_tokens)
-        else:
-            return fault
 
         if request.request_id not in self._undiagnosed:
             self._guard_counts.add(metrics.RECOMPUTED)
@@ -190,23 +210,34 @@ class GuardedScheduler(RunawayScheduler):
         return None
 
     def _take_report(
-        self, report: Report, request_ids: tuple[str, ...]
+        self, report: Report, orders: Orders
     ) -> list[tuple[Request, Fault]]:
         self._awaits_report = False
         counts, failures = self._guard_counts, []
+        for guard in report.guards_on:
+            counts.add(metrics.ENABLED, guard)
         counts.add(metrics.PREFLIGHT, amount=report.preflight_findings)
         counts.add(metrics.RESCALED, "calibration", report.headroom_sites)
-        if any(diagnosis.outdates_cache for diagnosis in report.diagnoses.values()):
+        counts.add(metrics.RESCALED, "request", report.widened)
+        if report.outdates_cache:
             self.reset_prefix_cache(reset_running_requests=True)
-        for request_id in request_ids:
+        elif orders.narrow_to is not None:
+            # What was computed under the undone plan is rounded differently.
+            self._scrubber.evict_since(self._cached_before_trials)
+            while self.running:
+                request = self.running.pop()
+                self._preempt_request(request, time.monotonic(), drop_stale_output=True)
+        if report.widened and not self._widenings.are_on_trial:
+            self._cached_before_trials = self._scrubber.cached_blocks()
+        for request_id in orders.diagnose or ():
             diagnosis = report.diagnoses[request_id]
-            fault = replace(self._undiagnosed.pop(request_id), diagnosis=diagnosis)
+            request, fault = self._undiagnosed.pop(request_id)
+            fault = replace(fault, diagnosis=diagnosis)
             counts.add(metrics.TRACED)
-            counts.add(metrics.RESCALED, "request", diagnosis.widened)
-            if diagnosis.widened:
+            if diagnosis.widening:
+                self._widenings.add(request, diagnosis.widening)
                 self._settle_by = time.monotonic() + SECONDS_BEFORE_SETTLING
-            request = self.requests.get(request_id)
-            if request is None or request.is_finished():  # its client has left
+            if request.is_finished():  # its client has left
                 continue
             retries = self._retries[request]
             if retries.take_after(diagnosis):
@@ -214,15 +245,18 @@ class GuardedScheduler(RunawayScheduler):
                 counts.add(metrics.RECOMPUTED)
                 retries.start_tracing(request.num_tokens)
             else:
-                self._hopeless.add(_sequence(request), diagnosis)
+                self._hopeless[_sequence(request)] = diagnosis
                 failures.append((request, fault))
         return failures
 
     def _fail(self, request: Request, fault: Fault) -> EngineCoreOutput:
         message = self._report("fails", request, fault)
         self._guard_counts.add(metrics.FAILED, fault.cause)
+        code = MODEL_FAULT if fault.model_at_fault else _BAD_REQUEST
+        return self._end(request, code, message)
+
+    def _end(self, request: Request, code: str, message: str) -> EngineCoreOutput:
         self.finish_requests(request.request_id, RequestStatus.FINISHED_ERROR)
-        code = MODEL_FAULT if fault.model_at_fault else "validation_error"
         return EngineCoreOutput(
             request_id=request.request_id,
             new_token_ids=[],
@@ -234,11 +268,7 @@ class GuardedScheduler(RunawayScheduler):
         )
 
     def _report(self, action: str, request: Request, fault: Fault) -> str:
-        message = fault.explain(
-            request.sampling_params,
-            position=request.num_output_tokens + 1,
-            dtype=str(self.vllm_config.model_config.dtype).removeprefix("torch."),
-        )
+        message = fault.explain(request, self.vllm_config)
         log = (
             logger.error
             if action == "fails" and fault.model_at_fault
@@ -253,4 +283,7 @@ class GuardedScheduler(RunawayScheduler):
 def _sequence(request: Request) -> Hashable:
     images = tuple(feature.identifier for feature in request.mm_features)
     adapter = request.lora_request and request.lora_request.lora_int_id
-    return hash((tuple(request.all_token_ids), images, adapter, request.cache_salt))
+    embeds = request.prompt_embeds
+    vectors = None if embeds is None else embeds.float().numpy().tobytes()
+    tokens = tuple(request.all_token_ids)
+    return hash((tokens, images, vectors, adapter, request.cache_salt))

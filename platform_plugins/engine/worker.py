@@ -11,6 +11,8 @@ from typing import Any
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.worker.gpu_worker import Worker
 
+from platform_plugins.engine.adapters import checking_adapters
+from platform_plugins.engine.last_words import keeping_last_words
 from platform_plugins.log import get_logger
 
 logger = get_logger(__name__)
@@ -29,11 +31,20 @@ class GuardedWorker(Worker):
     reload_weights = _lifting("reload_weights")
     start_weight_update = _lifting("start_weight_update")
     update_weights = _lifting("update_weights")
-    finish_weight_update = _lifting("finish_weight_update")
     sleep = _lifting("sleep")
 
+    def finish_weight_update(self, *args: Any, **kwargs: Any) -> Any:
+        self.model_runner.headroom.lift()
+        self.model_runner.set_weights_real(True)
+        return super().finish_weight_update(*args, **kwargs)
+
+    def add_lora(self, lora_request: Any) -> bool:
+        with checking_adapters(self.model_runner):
+            return bool(super().add_lora(lora_request))
+
     def load_model(self, *args: Any, **kwargs: Any) -> None:
-        super().load_model(*args, **kwargs)
+        with keeping_last_words():
+            super().load_model(*args, **kwargs)
         # Training loops call the model's own method, from a worker extension.
         model, headroom = self.model_runner.get_model(), self.model_runner.headroom
         if headroom.keeper is not None and (

@@ -9,10 +9,11 @@ If the fault comes back, the request is computed once more under a trace, which 
 the first bad value. Headroom then cures it, or the error names it.
 """
 
-import time
-from collections import OrderedDict, deque
-from collections.abc import Hashable
 from dataclasses import dataclass, field
+
+from vllm.v1.request import Request, RequestStatus
+
+from platform_plugins.guards.headroom.structure import Plan, widest
 
 # The code of the error for a request that could not be recovered.
 MODEL_FAULT = "non_finite_logits"
@@ -20,11 +21,9 @@ MODEL_FAULT = "non_finite_logits"
 # Each retry repeats the whole prompt, so one request must not have many.
 MAX_RETRIES = 8
 MAX_TRACES = 8
+"""Not counting those that end in a widening."""
 # A recomputed token is a prefill, so a fault in decoding shows only after it.
 _TRACED_TOKENS = 8
-# A traced step is slow for every request in it.
-MAX_FRUITLESS_TRACES = 20
-_WINDOW_SECONDS = 60.0
 # Recompiling stops every request, so a widened model waits this long for a lull.
 SECONDS_BEFORE_SETTLING = 10.0
 
@@ -40,33 +39,37 @@ class Orders:
     """Asks for a `Report`. The step has no tokens."""
     settle: bool = False
     """With `diagnose`: make a widened model fast again."""
+    narrow_to: Plan | None = None
+    """With `diagnose`: undo every widening but these."""
 
 
 @dataclass(frozen=True)
 class Diagnosis:
-    where: str | None
-    """The first bad value, its layer and its kernel. None if the layers had none."""
     advice: str
-    retry: bool = False
-    widened: bool = False
-    outdates_cache: bool = False
+    where: str | None = None
+    """The first bad value and its layer. None if the layers had none."""
+    kernel: str | None = None
+    widening: Plan = field(default_factory=dict)
+    """What is now in effect to cure it."""
 
     def __str__(self) -> str:
         if self.where is None:
-            return (
-                "Every layer's result was finite, so the fault is in the output head "
-                "or after it: try --fp32-reduce logits."
-            )
-        return f"The first bad value was {self.where}. {self.advice}".rstrip()
+            return self.advice
+        found = f"The first bad value was {self.where} (kernel {self.kernel})."
+        return f"{found} {self.advice}".rstrip()
 
 
 @dataclass
 class Report:
     diagnoses: dict[str, Diagnosis] = field(default_factory=dict)
+    widened: int = 0
+    outdates_cache: bool = False
     settling: bool = False
     """No step may run until another `settle` has finished the work."""
     uncompiled: bool = False
+    has_real_weights: bool = True
     # What the guards did at load, in the first report only.
+    guards_on: tuple[str, ...] = ()
     preflight_findings: int = 0
     headroom_sites: int = 0
 
@@ -92,32 +95,51 @@ class Retries:
 
     def take_after(self, diagnosis: Diagnosis) -> bool:
         """A fault is taken to be lasting once two traces find it in the same place."""
+        if diagnosis.widening:
+            return True
         self._traces += 1
-        is_new = diagnosis.retry or diagnosis.where not in self._places
+        is_new = diagnosis.where not in self._places
         self._places.add(diagnosis.where)
         return is_new and self._traces <= MAX_TRACES
 
 
-class Hopeless:
-    """The last minute's failed diagnoses, so that poisonous prompts stay cheap."""
+class Widenings:
+    """Each is on trial until the request that it was made for has been answered."""
 
     def __init__(self) -> None:
-        self._times: deque[float] = deque(maxlen=MAX_FRUITLESS_TRACES)
-        self._known: OrderedDict[Hashable, tuple[float, Diagnosis]] = OrderedDict()
+        self._kept: Plan = {}
+        self._trials: dict[Request, tuple[Plan, int]] = {}
 
-    def add(self, sequence: Hashable, diagnosis: Diagnosis) -> None:
-        self._times.append(time.monotonic())
-        self._known[sequence] = time.monotonic(), diagnosis
-        self._known.move_to_end(sequence)
-        if len(self._known) > MAX_FRUITLESS_TRACES:
-            self._known.popitem(last=False)
+    @property
+    def are_on_trial(self) -> bool:
+        return bool(self._trials)
 
-    def recall(self, sequence: Hashable) -> Diagnosis | None:
-        when, diagnosis = self._known.get(sequence, (-_WINDOW_SECONDS, None))
-        return diagnosis if time.monotonic() - when < _WINDOW_SECONDS else None
+    @property
+    def have_cured(self) -> bool:
+        return all(map(self._is_cured, self._trials))
 
-    def allows_tracing(self) -> bool:
-        return (
-            len(self._times) < MAX_FRUITLESS_TRACES
-            or time.monotonic() - self._times[0] >= _WINDOW_SECONDS
-        )
+    @property
+    def plan(self) -> Plan:
+        return widest(self._kept, *(plan for plan, _ in self._trials.values()))
+
+    def add(self, request: Request, widening: Plan) -> None:
+        earlier, _ = self._trials.get(request, ({}, 0))
+        self._trials[request] = widest(earlier, widening), request.num_tokens
+
+    def keep_all(self) -> None:
+        self._kept, self._trials = self.plan, {}
+
+    def judge(self) -> bool:
+        """Ends the trials of finished requests. Returns whether the plan narrows."""
+        before = self.plan
+        for request in [r for r in self._trials if r.is_finished()]:
+            if self._is_cured(request):
+                self._kept = widest(self._kept, self._trials[request][0])
+            del self._trials[request]
+        return self.plan != before
+
+    def _is_cured(self, request: Request) -> bool:
+        if request.status == RequestStatus.FINISHED_ERROR:
+            return False
+        has_pooled = request.status == RequestStatus.FINISHED_STOPPED
+        return has_pooled or request.num_tokens > self._trials[request][1]

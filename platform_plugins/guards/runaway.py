@@ -37,7 +37,9 @@ def length_asked_for(prompt: Sequence[int], text: str, token: int) -> int:
     return max(counts, default=0) * 5 // 4
 
 
-def never_ends(token: int, accepted: Callable[[list[int]], int], room: int) -> bool:
+def never_ends(
+    token: int, accepted: Callable[[list[int]], list[int]], room: int
+) -> bool:
     """Whether the grammar would take `token` for all the room that is left."""
     count = min(room, _LOOKAHEAD)
-    return accepted([token] * count) == count
+    return len(accepted([token] * count)) == count

@@ -3,15 +3,20 @@
 from dataclasses import dataclass
 from typing import Any
 
+from vllm.config import VllmConfig
+from vllm.v1.request import Request
+
+from platform_plugins.guards import advice
 from platform_plugins.guards.recovery import Diagnosis
 from platform_plugins.kernels.row_scan import RowState, unpack_flag
 
-CAUSES = ("nan", "inf", "all_masked", "parameters")
+CAUSES = ("nan", "inf", "all_masked", "flat", "parameters")
 
 _SYMPTOMS = {
-    RowState.NAN: "NaN",
-    RowState.INF: "+inf",
-    RowState.ALL_MASKED: "-inf for every token",
+    RowState.NAN: "non-finite (NaN)",
+    RowState.INF: "non-finite (+inf)",
+    RowState.ALL_MASKED: "non-finite (-inf for every token)",
+    RowState.FLAT: "flat (all equal)",
 }
 
 # Each parameter that can remove a token or change its logit, with its neutral value.
@@ -34,6 +39,8 @@ class Fault:
 
     state: RowState
     model_at_fault: bool
+    in_prompt: bool = False
+    """Whether it is in the prompt's logprobs."""
     diagnosis: Diagnosis | None = None
 
     @classmethod
@@ -48,23 +55,43 @@ class Fault:
         """One of CAUSES."""
         return self.state.name.lower() if self.model_at_fault else "parameters"
 
-    def explain(self, sampling_params: Any, position: int, dtype: str) -> str:
+    def explain(self, request: Request, config: VllmConfig) -> str:
         """The error message. It names parameters but never quotes their values."""
-        symptom = _SYMPTOMS[self.state]
-        cause = self.diagnosis or _likely_cause(dtype)
-        if sampling_params is None:
-            return f"The model's pooled output was non-finite ({symptom}). {cause}"
+        symptom, position = _SYMPTOMS[self.state], request.num_output_tokens + 1
         if not self.model_at_fault:
-            names = ", ".join(_parameters_in_use(sampling_params))
+            names = ", ".join(_parameters_in_use(request.sampling_params))
             return (
                 f"The request's sampling parameters ({names}) leave no token to "
-                f"choose at output token {position}: they turn the model's finite "
-                f"logits into {symptom}. Relax or remove them."
+                f"choose at output token {position}: they make the model's finite "
+                f"logits {symptom}. Relax or remove them."
             )
-        return (
-            f"The model's logits were non-finite ({symptom}) at output token "
-            f"{position}, so no token was emitted. {cause}"
-        )
+        cause = self._cause(request, config)
+        if request.sampling_params is None:
+            return f"The model's pooled output was {symptom}. {cause}"
+        place = "in the prompt" if self.in_prompt else f"at output token {position}"
+        what = f"The model's logits were {symptom} {place}"
+        return f"{what}, so no token was emitted. {cause}"
+
+    def _cause(self, request: Request, config: VllmConfig) -> str:
+        found = self.diagnosis
+        if own := _own_values(request):
+            where = (
+                f"The first bad value was {found.where}. "
+                if found and found.where
+                else ""
+            )
+            return f"{where}That may come from the request's {own}: try without."
+        if found is not None:
+            return str(found)
+        if self.state is RowState.FLAT:
+            return advice.DAMAGED_WEIGHTS
+        return advice.untraced(config)
+
+
+def _own_values(request: Request) -> str | None:
+    if request.lora_request is not None:
+        return f"adapter {request.lora_request.lora_name!r}"
+    return None if request.prompt_embeds is None else "prompt_embeds"
 
 
 def _parameters_in_use(sampling_params: Any) -> list[str]:
@@ -74,16 +101,3 @@ def _parameters_in_use(sampling_params: Any) -> list[str]:
         if getattr(sampling_params, name) not in (neutral, [], {})
     ]
     return names or ["temperature, or a custom logits processor"]
-
-
-def _likely_cause(dtype: str) -> str:
-    if dtype == "float16":
-        return (
-            "The usual cause is an overflow of float16, which ends at 65504: serve "
-            "with --dtype bfloat16 or float32. Corrupt weights or a device fault "
-            "can also cause it."
-        )
-    return (
-        f"In {dtype} the usual causes are corrupt weights, a faulty kernel or a "
-        "device fault."
-    )

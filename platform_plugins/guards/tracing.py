@@ -15,6 +15,9 @@ from vllm.model_executor.layers.linear import LinearBase
 from platform_plugins.kernels.maxima import row_maxima
 from platform_plugins.mixing import replaced
 
+TOO_LARGE = 2.0**63
+"""Its square overflows even float32, and a norm then gives zeros."""
+
 
 class Kind(Enum):
     NORM = auto()

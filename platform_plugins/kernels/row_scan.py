@@ -5,9 +5,9 @@ from enum import IntEnum
 
 import torch
 
-from platform_plugins.kernels.maxima import row_maxima
+from platform_plugins.kernels.maxima import reductions_show_nan, row_maxima
 
-RowScan = Callable[[torch.Tensor, bool], torch.Tensor]
+RowScan = Callable[[torch.Tensor, bool, bool], torch.Tensor]
 
 
 class RowState(IntEnum):
@@ -16,19 +16,27 @@ class RowState(IntEnum):
     NAN = -1
     INF = -2
     ALL_MASKED = -3
+    FLAT = -4
 
 
-def scan_rows(logits: torch.Tensor, blank: bool) -> torch.Tensor:
+def scan_rows(logits: torch.Tensor, blank: bool, flat: bool) -> torch.Tensor:
     """The RowState of each row of [num_rows, vocab_size] logits, as int32.
 
     With `blank`, bad rows are set to zero in place: some samplers crash on them, or
     return an id outside the vocabulary. The caller must drop their tokens.
+    With `flat`, a row whose values are all equal is bad too.
     """
-    peak = row_maxima(logits)
+    least: torch.Tensor | None
+    if flat and reductions_show_nan(logits):
+        least, peak = logits.aminmax(dim=-1)
+    else:
+        least, peak = logits.amin(dim=-1) if flat else None, row_maxima(logits)
     states = (
         peak.nan_to_num(RowState.NAN, RowState.INF, RowState.ALL_MASKED)
         - peak.nan_to_num(0, 0, 0)
     ).to(torch.int32)
+    if least is not None:  # the difference of two infinities is not zero
+        states.add_(peak - least == 0, alpha=RowState.FLAT)
     if blank and logits.device.type != "cpu":
         logits.masked_fill_((states != 0).unsqueeze(-1), 0)
     elif blank:

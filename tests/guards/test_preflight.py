@@ -1,14 +1,12 @@
 """Class G: weights that could only give garbage stop start-up, by name."""
 
-import shutil
-
 import numpy as np
 import pytest
 import torch
 from gguf import GGUFReader
-from safetensors.torch import load_file, save_file
 
 from tests.support.gguf_models import GgufFiles
+from tests.support.models import damaged
 from tests.support.quantize import Scheme, write_fp8, write_quantized
 from tests.support.server import Server, startup_error
 
@@ -16,23 +14,10 @@ full = pytest.mark.full
 HALF = ("--dtype", "float16")
 
 
-def damaged(source, folder, name, value):
-    """`value` goes in one place; 0 goes everywhere, and None drops the tensor."""
-    shutil.copytree(source, folder := folder / "damaged")
-    tensors = {n: t.clone() for n, t in load_file(folder / "model.safetensors").items()}
-    if value is None:
-        del tensors[name]
-    elif value == 0:
-        tensors[name].zero_()
-    else:
-        tensors[name].view(-1)[77] = value
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    return folder
-
-
 def refusal(*arguments, **options):
     lines = startup_error(*arguments, **options).splitlines()
-    return next(line for line in lines if "CheckpointError: " in line)
+    assert "CheckpointError: " in lines[-1], "the refusal is the last thing in the log"
+    return lines[-1]
 
 
 @pytest.mark.parametrize(
@@ -40,6 +25,17 @@ def refusal(*arguments, **options):
     [
         ("qwen3", "lm_head.weight", None, "lacks {}"),
         ("llama", "model.layers.1.self_attn.k_proj.weight", None, "lacks {}"),
+        ("llama", "model.norm.weight", 0, "{}, is all zero"),
+        pytest.param(
+            "gpt2", "transformer.ln_f.weight", 0, "{}, is all zero", marks=full
+        ),
+        pytest.param(
+            "llama",
+            "model.layers.1.self_attn.o_proj.weight",
+            2.5e37,
+            "{} holds 2.5e+37, which points to a damaged file",
+            marks=full,
+        ),
         (
             "gpt2",
             "transformer.h.1.mlp.c_fc.weight",
@@ -111,9 +107,14 @@ def test_nan_in_a_gguf_block(tmp_path):
 
 
 @full
-def test_tensors_that_are_zero_on_purpose_pass(checkpoints, tmp_path):
-    name = "model.layers.1.mlp.down_proj.weight"
-    with Server(damaged(checkpoints.tiny("qwen2"), tmp_path, name, 0)) as server:
+@pytest.mark.parametrize(
+    ("architecture", "name"),
+    [("qwen2", "model.layers.1.mlp.down_proj.weight"), ("gemma", "model.norm.weight")],
+)
+def test_tensors_that_are_zero_on_purpose_pass(
+    checkpoints, tmp_path, architecture, name
+):
+    with Server(damaged(checkpoints.tiny(architecture), tmp_path, name, 0)) as server:
         assert server.complete("Hello", ignore_eos=True).finish_reason == "length"
 
 

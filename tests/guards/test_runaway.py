@@ -103,13 +103,7 @@ class TestGuarded:
         ("constraint", "named"),
         [
             ({"regex": "(unclosed"}, "regex"),
-            ({"regex": "[a-z]" * 5000}, "at most 16384"),
-            ({"regex": "(" * 99 + "a" + ")" * 99}, "more than 64 deep"),
-            ({"regex": "((.{0,50}){50}){50}"}, "nests repeats"),
-            (
-                {"json": {"type": "string", "pattern": "(x.{200}){200}"}},
-                "nests repeats",
-            ),
+            ({"json": {"$ref": "#"}}, "does not compile"),
             ({"json": {"$ref": "#/nowhere"}}, "nowhere"),
             ({"json": {"enum": list(range(10**5))}}, "at most 262144"),
             (

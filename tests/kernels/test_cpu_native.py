@@ -88,11 +88,12 @@ def test_the_row_scan_is_the_plain_one(dtype, width, blank):
     logits = padded[:, :width]
     logits[1, -1], logits[2, 0], logits[3] = torch.nan, torch.inf, -torch.inf
     logits[4, :-1], logits[5, 1], logits[5, 2] = -torch.inf, torch.inf, torch.nan
-    logits[6] = torch.finfo(dtype).max
+    logits[6:] = torch.finfo(dtype).max
+    logits[6, -1] = 1
     expected = logits.clone()
-    states = row_scan.scan_rows(logits, blank)
-    assert states.tolist() == [0, -1, -2, -3, 0, -1, 0, 0]
-    assert torch.equal(states, plain.scan_rows(expected, blank))
+    states = row_scan.scan_rows(logits, blank, True)
+    assert states.tolist() == [0, -1, -2, -3, 0, -1, 0, -4]
+    assert torch.equal(states, plain.scan_rows(expected, blank, True))
     torch.testing.assert_close(logits, expected, rtol=0, atol=0, equal_nan=True)
     assert padded[:, width:].isnan().all()
 

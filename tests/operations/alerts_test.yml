@@ -48,7 +48,7 @@ tests:
         exp_alerts:
           - exp_labels: {model_name: m, engine: "0", severity: info, cause: request}
             exp_annotations:
-              summary: A prompt overflowed and was cured. Start other replicas with the logged --headroom-factors.
+              summary: A prompt overflowed. If that was cured, start other replicas with the last logged --headroom-factors.
   - interval: 1m
     input_series:
       - series: 'vllm:guard_flagged_tokens_total{model_name="m", engine="0", cause="nan"}'
@@ -93,3 +93,16 @@ tests:
           - exp_labels: {model_name: m, engine: "0", severity: warning}
             exp_annotations:
               summary: Grammars keep trapping m. Clients can send disable_any_whitespace.
+  - interval: 1m
+    input_series:
+      - series: 'vllm:guard_enabled{model_name="m", guard="sentinel", mode="off", version="1"}'
+        values: 0x10
+      - series: 'vllm:guard_enabled{model_name="m", guard="runaway", mode="on", version="1"}'
+        values: 0 1x9
+    alert_rule_test:
+      - alertname: VllmGuardIsOff
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {model_name: m, guard: sentinel, severity: warning}
+            exp_annotations:
+              summary: The sentinel guard of m is off. Its start-up line says why.

@@ -119,7 +119,7 @@ def test_the_dashboard_shows_every_counter(tmp_path):
     counters = {f"{metric.name}_total" for metric in METRICS}
     assert set(re.findall(r"vllm:\w+", " ".join(queries))) == counters
     alerts = (REPOSITORY / "monitoring/alerts.yml").read_text()
-    assert set(re.findall(r"vllm:\w+", alerts)) <= counters
+    assert set(re.findall(r"vllm:\w+", alerts)) <= counters | {"vllm:guard_enabled"}
     rules = [
         {"record": f"q{i}", "expr": q.replace("$__rate_interval", "5m")}
         for i, q in enumerate(queries)

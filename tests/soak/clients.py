@@ -1,12 +1,15 @@
 """The kinds of request in a soak. Each raises if the reply is not what it should be,
 and returns any greedy answer, which is judged later."""
 
+import base64
+import io
 import json
 import re
 from types import SimpleNamespace
 
 import jsonschema
 import requests
+import torch
 
 from tests.support.models import VOCAB_SIZE, random_prompt
 
@@ -18,6 +21,8 @@ _SCHEMA = {
     "required": ["size", "sold"],
     "additionalProperties": False,
 }
+torch.save(torch.full((3, 64), torch.inf), _saved := io.BytesIO())
+_NOT_FINITE = base64.b64encode(_saved.getvalue()).decode()
 _MALFORMED = [
     b'{"prompt": "cut sho',
     b"\xff\xfe\x00",
@@ -34,7 +39,12 @@ _MALFORMED = [
             {"logit_bias": {"-3": 1}},
             {"allowed_token_ids": [256], "min_tokens": 2},
             {"structured_outputs": {"regex": "(a"}},
-            {"structured_outputs": {"regex": "(" * 200 + "a" + ")" * 200}},
+            {"structured_outputs": {"json": {"$ref": "#"}}},
+            {"structured_outputs": {"json": {"type": "array", "minItems": 10**9}}},
+            {"structured_outputs": {"regex": "a"}, "use_beam_search": True},
+            {"top_k": 2**64},
+            {"stop": ["\ud800"]},
+            {"prompt": None, "prompt_embeds": _NOT_FINITE},
             {"structured_outputs": {"json": '{"type": '}},
         )
     ),

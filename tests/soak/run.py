@@ -16,6 +16,7 @@ MAX_MEMORY_GROWTH = 0.05
 # So small a cache is reused many times over, and makes requests preempt each other.
 FLAGS = ("--dtype", "float16", "--max-num-batched-tokens", 256, "--max-num-seqs", 32)
 FLAGS += ("--block-size", 16, "--num-gpu-blocks-override", 300, *PROBE)
+FLAGS += ("--enable-prompt-embeds",)
 
 
 def soak(model, num_requests, num_clients, seed):
@@ -26,6 +27,7 @@ def soak(model, num_requests, num_clients, seed):
         return kinds[number](server, random.Random(f"{seed}/{number}"))
 
     with Server(model, *FLAGS) as server, ThreadPoolExecutor(num_clients) as pool:
+        server.cap_memory()
         started, warm = time.monotonic(), int(WARM_UP_SHARE * num_requests)
         server.probe("strike_at_random", seed=seed, count=10**9, rate=0.3)
         answers = list(pool.map(send, range(warm)))

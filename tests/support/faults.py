@@ -2,6 +2,7 @@
 
 import random
 import time
+from functools import partial
 from unittest import mock
 
 import torch
@@ -94,6 +95,13 @@ class Faults:
 
         self._patch(runner, "prepare_attn", corrupt)
 
+    def probe_lose_weights(self, only=""):
+        """As after a wake from level-2 sleep with no reload."""
+        for name, weight in self.model_runner.model.named_parameters():
+            if only in name:
+                self._undo.append(partial(weight.data.copy_, weight.data.clone()))
+                weight.data.zero_()
+
     def probe_strike_at_random(self, seed, count, rate):
         """Before some steps, spoils one value: in a running request's cache, or in
         what one of the layers is about to give."""
@@ -167,6 +175,17 @@ class Faults:
 
         self._patch(runner, "sample", remember_batch)
         self._patch(state, "compute_sample_logits", dictate)
+
+    def probe_favour_token(self, token):
+        state = self.model_runner.model_state
+        compute = state.compute_sample_logits
+
+        def favour(hidden_states):
+            logits = compute(hidden_states)
+            logits[:, token] += 100
+            return logits
+
+        self._patch(state, "compute_sample_logits", favour)
 
     def probe_count_strikes(self):
         return self._strikes

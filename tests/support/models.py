@@ -1,9 +1,11 @@
 """The checkpoints that tests serve: two real ones, and tiny random ones."""
 
 import random
+import shutil
 from functools import cache
 
 import torch
+from safetensors.torch import load_file, save_file
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DISTILGPT2 = "distilbert/distilgpt2"
@@ -126,3 +128,17 @@ def byte_tokenizer():
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<eos>")
+
+
+def damaged(source, folder, name, value):
+    """`value` goes in one place; 0 goes everywhere, and None drops the tensor."""
+    shutil.copytree(source, folder := folder / "damaged")
+    tensors = {n: t.clone() for n, t in load_file(folder / "model.safetensors").items()}
+    if value is None:
+        del tensors[name]
+    elif value == 0:
+        tensors[name].zero_()
+    else:
+        tensors[name].view(-1)[77] = value
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return folder

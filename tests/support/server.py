@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import openai
+import psutil
 import requests
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -132,6 +133,13 @@ class Server:
     def log(self):
         return Path(self._log.name).read_text(errors="replace")
 
+    def cap_memory(self, growth=3 << 30):
+        """Call it before any oversized input, which could take the machine down."""
+        parent = psutil.Process(self.process.pid)
+        for process in (parent, *parent.children(recursive=True)):
+            limit = process.memory_info().data + growth
+            process.rlimit(psutil.RLIMIT_DATA, (limit, limit))
+
     def healthy(self):
         try:
             return requests.get(f"{self.url}/health", timeout=30).ok
@@ -158,6 +166,13 @@ class Server:
             return list(
                 pool.map(lambda p: self.complete(p, max_tokens, **parameters), prompts)
             )
+
+    def post(self, path, **body):
+        """As it comes, for what the client's own types would refuse."""
+        body = {"model": self.model, **body}
+        headers = {"Content-Type": "application/json"}
+        url = self.url + path
+        return requests.post(url, json.dumps(body), headers=headers, timeout=300)
 
     def metric(self, name, **labels):
         """The sum of the matching series, of which there must be at least one."""

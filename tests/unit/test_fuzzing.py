@@ -6,12 +6,14 @@ FUZZ_EXAMPLES=100000 makes the seeded run a long one.
 import contextlib
 import json
 import os
+from contextlib import suppress
 
-import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from platform_plugins.guards import grammar_limits, runaway
+from platform_plugins.guards import runaway
+from platform_plugins.guards.grammar_trial import check_size
+from platform_plugins.guards.sandbox import TooCostly
 from platform_plugins.kernels import tuned
 from platform_plugins.options import CONFIG_KEY, OptionError, Options, read_options
 from platform_plugins.quantization import settings as quantization
@@ -128,10 +130,11 @@ patterns = st.lists(
 
 @fuzz
 @given(patterns | json_with("properties", "required", "pattern") | st.just("9" * 5000))
-@pytest.mark.parametrize("field", ["regex", "json"])
-def test_grammars(field, value):
-    why = grammar_limits.objection(field, value)
-    assert why is None or why.startswith(("has ", "nests "))
+def test_grammars(value):
+    with suppress(TooCostly):
+        assert (
+            check_size(value if isinstance(value, str) else json.dumps(value)) is None
+        )
 
 
 @fuzz

@@ -71,6 +71,8 @@ class Headroom:
         """`barred` maps the end of a site's name to why it must stay as it is."""
         self._model, self._tokens, self._barred = model, tokens, barred
         self.plan: Plan = {}
+        self.highest: Peak | None = None
+        """Of the calibration input, once a plan is in effect."""
         self.baked: list[object] = []
         """What compiled code and captured graphs hold of the plan."""
         calls, hidden_states = self._record(tokens)
@@ -80,10 +82,13 @@ class Headroom:
         self._rescalers = rescalers(self.structure, model.module, model.is_first_stage)
         self._unscaled = self._summarize(calls, hidden_states)
 
-    def calibrate(self) -> None:
+    def calibrate(self, floor: Plan) -> None:
         """Leaves the best plan in effect, or none and raises `NoHeadroom`."""
+        sites = {s for ranks in self._model.gather(self._sites()) for s in ranks[0]}
+        for site in sorted(set(floor) - sites):
+            raise NoHeadroom(f"the model has no site {site!r}. {suggest(site, sites)}")
         try:
-            best, finite = planning.search(lambda plan: self._try(plan).peaks)
+            best, finite = planning.search(lambda plan: self._try(plan).peaks, floor)
             try:
                 self._adopt(best)
             except NoHeadroom:
@@ -93,12 +98,6 @@ class Headroom:
         except BaseException:
             self.apply({})
             raise
-
-    def impose(self, plan: Plan) -> None:
-        sites = {s for ranks in self._model.gather(self._sites()) for s in ranks[0]}
-        for site in sorted(set(plan) - sites):
-            raise NoHeadroom(f"the model has no site {site!r}. {suggest(site, sites)}")
-        self._adopt(plan)
 
     def widen(self, bad: Peak) -> None:
         """Makes room for a value that overflowed, or changes nothing and raises."""
@@ -170,6 +169,7 @@ class Headroom:
                 f"rescaling {', '.join(sorted(plan))} changes the model's results, so "
                 "its structure is not one that headroom knows"
             )
+        self.highest = max(found.peaks, key=lambda peak: peak.value)
 
     def _refuse_barred(self, sites: Collection[str]) -> None:
         for site in sites:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from platform_plugins.guards.headroom.structure import Plan, Structure, Value
-from platform_plugins.guards.tracing import Call, Kind
+from platform_plugins.guards.tracing import TOO_LARGE, Call, Kind
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Peak:
     """Where headroom would make it smaller."""
 
     def __str__(self) -> str:
-        return f"the {self.place} of {self.layer} (kernel {self.kernel})"
+        return f"the {self.place} of {self.layer}"
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,22 @@ def _entries(
 
 
 def first_bad(peaks: Sequence[Peak]) -> Peak | None:
-    return next((peak for peak in peaks if not math.isfinite(peak.value)), None)
+    return next((peak for peak in peaks if not peak.value < TOO_LARGE), None)
+
+
+def collapse(calls: Sequence[Call], rows: slice) -> Peak | None:
+    """From where on one of these tokens has had nothing but zeros, if it has."""
+    calls = [call for call in calls if call.output_peaks]
+    if not calls:
+        return None
+    zeros = (torch.stack([c.output_peaks[0][rows] for c in calls]) == 0).cpu()
+    length, row = zeros.flip(0).cumprod(0).sum(0).max(0)
+    if not length:
+        return None
+    call = calls[-int(length)]
+    has_input = any(peaks[rows][int(row)] for peaks in call.input_peaks)
+    place = "output" if has_input else "input"
+    return Peak(call.layer.name, call.layer.kernel, place, 0.0, None)
 
 
 def merge(stages: Sequence[Sequence[Sequence[Peak]]]) -> list[Peak]:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from platform_plugins.guards.headroom.peaks import Peak, first_bad
-from platform_plugins.guards.headroom.structure import Plan
+from platform_plugins.guards.headroom.structure import Plan, widest
 from platform_plugins.options import MAX_HEADROOM_SHIFT
 
 FLOAT16_MAX = 65504.0
@@ -28,16 +28,18 @@ def widened(plan: Plan, bad: Peak) -> Plan:
     return {**plan, bad.site: min(shift + _STEP, MAX_HEADROOM_SHIFT)}
 
 
-def search(measure: Callable[[Plan], Sequence[Peak]]) -> list[Plan]:
+def search(measure: Callable[[Plan], Sequence[Peak]], floor: Plan) -> list[Plan]:
     """Plans that keep the calibration input finite, the best first."""
-    plan: Plan = {}
+    plan = floor
     while bad := first_bad(peaks := measure(plan)):
         try:
             plan = widened(plan, bad)
         except NoHeadroom as why:
             raise NoHeadroom(f"{bad} is {bad.value}, and {why}") from None
+    if floor and plan == floor:  # replicas that are given one plan must end with it
+        return [plan, plan]
     # Room made for Q is taken from K, so the roomier plan may not fit.
-    return [_with_room(peaks, plan), plan]
+    return [widest(floor, _with_room(peaks, plan)), plan]
 
 
 def _with_room(peaks: Sequence[Peak], least: Plan) -> Plan:

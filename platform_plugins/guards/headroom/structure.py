@@ -136,3 +136,8 @@ def _read_attention(before: list[Role], attention: Role, output: Role) -> None:
     attention.inputs[2] = attention.outputs[0] = output.inputs[0] = value
     for (role, index), moved in zip(shards, (query, key, value), strict=True):
         role.outputs[index] = moved
+
+
+def widest(*plans: Plan) -> Plan:
+    sites = {site for plan in plans for site in plan}
+    return {site: max(plan.get(site, 0) for plan in plans) for site in sorted(sites)}

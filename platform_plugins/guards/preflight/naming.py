@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from platform_plugins.guards.preflight.canaries import Unfilled
-from platform_plugins.guards.preflight.values import bounds, can_overflow
+from platform_plugins.guards.preflight.values import bounds, can_overflow, fits
 
 
 def missing_name(unfilled: Unfilled, model: Any, present: Collection[str]) -> str:
@@ -50,6 +50,8 @@ def _faults(
         ends = bounds(tensor)
         if not math.isfinite(peak := float(ends.abs().max())):
             yield name, f"holds {peak}"
+        elif not fits(name, ends):
+            yield name, f"holds {peak:.3g}, which points to a damaged file"
         elif not ends.to(dtype).isfinite().all():
             short = str(dtype).removeprefix("torch.")
             cure = "serve with --dtype bfloat16 or float32"

@@ -1,4 +1,4 @@
-"""Finds loaded weights that are not finite, and an output head that is all zero."""
+"""Finds loaded weights that are out of range, or zero where nothing can be."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,9 +6,18 @@ from typing import Any
 import torch
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
-from platform_plugins.guards.tracing import epsilon_name
+from platform_plugins.guards.tracing import TOO_LARGE, epsilon_name
 from platform_plugins.kernels.maxima import reductions_show_nan
 from platform_plugins.quantization.matmul import PackedMatmul
+
+_FINAL_NORMS = {
+    "norm",
+    "norm_f",
+    "ln_f",
+    "final_norm",
+    "final_layernorm",
+    "final_layer_norm",
+}
 
 
 def bounds(tensor: torch.Tensor) -> torch.Tensor:
@@ -30,7 +39,7 @@ def can_overflow(tensor: torch.Tensor) -> bool:
     return has_nan and tensor.numel() > 0 and not tensor.is_meta
 
 
-def non_finite_parameters(model: torch.nn.Module) -> list[str]:
+def unfit_parameters(model: torch.nn.Module) -> list[str]:
     """Call it before the kernels repack them."""
     found = {
         f"{name}.{leaf}": bounds(parameter.data)
@@ -45,7 +54,31 @@ def non_finite_parameters(model: torch.nn.Module) -> list[str]:
             or epsilon_name(module)
         )
     }
-    return [name for name, ends in found.items() if not ends.isfinite().all()]
+    return [name for name, ends in found.items() if not fits(name, ends)]
+
+
+def fits(name: str, ends: torch.Tensor) -> bool:
+    limit = TOO_LARGE if name.endswith((".weight", ".bias")) else torch.inf
+    return all(abs(end) < limit for end in ends.tolist())
+
+
+def zero_final_norms(model: Any, language: Any, dtype: torch.dtype) -> Iterator[str]:
+    """The norm after a stack of blocks, if it gives the same for every input."""
+    stacks = set(language.modules())
+    for prefix, stack in model.named_modules():
+        children = dict(stack.named_children())
+        norms = [name for name, child in children.items() if epsilon_name(child)]
+        has_blocks = any(isinstance(c, torch.nn.ModuleList) for c in children.values())
+        if stack not in stacks or not has_blocks:
+            continue
+        for name in _FINAL_NORMS.intersection(norms):
+            weight = getattr(children[name], "weight", None)
+            if weight is None or weight.any():
+                continue
+            # Gemma's multiplies by one more than its weight.
+            x = torch.eye(2, len(weight), dtype=dtype).to(weight.device)
+            if torch.equal(*children[name](x)):
+                yield f"{prefix}.{name}".lstrip(".")
 
 
 def non_finite_packed_layers(model: torch.nn.Module, dtype: torch.dtype) -> list[str]:

@@ -45,6 +45,8 @@ def _verify(width: int, dtype: torch.dtype, device: torch.device) -> Verified:
             (-inf, torch.nan, RowState.NAN),
             (1.0, inf, RowState.INF),
             (-inf, -inf, RowState.ALL_MASKED),
+            (3.0, 3.0, RowState.FLAT),
+            (0.0, 2.0**-14, RowState.HEALTHY),
             (-inf, -largest, RowState.HEALTHY),
             (1.0, largest, RowState.HEALTHY),
         )
@@ -55,7 +57,7 @@ def _verify(width: int, dtype: torch.dtype, device: torch.device) -> Verified:
         row.fill_(rest)[place] = value
     logits = rows.to(device, copy=True)
     maxima = row_maxima(logits).cpu()
-    launch = partial(scan_rows, logits, True)
+    launch = partial(scan_rows, logits, True, True)
     states, blanked = launch().tolist(), logits.cpu()
     for i, (rest, value, place, state) in enumerate(cases):
         where = f"{value} at column {place} of a row of {rest}"

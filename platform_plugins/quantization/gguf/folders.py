@@ -16,6 +16,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from platform_plugins import __version__
+from platform_plugins.log import get_logger
 from platform_plugins.quantization.gguf.file import GgufFile, naming
 from platform_plugins.quantization.gguf.generation_config import (
     sampling_defaults,
@@ -23,6 +24,8 @@ from platform_plugins.quantization.gguf.generation_config import (
 )
 from platform_plugins.quantization.gguf.model_config import model_config
 from platform_plugins.quantization.gguf.weights import plan_weights
+
+logger = get_logger(__name__)
 
 # vLLM looks for a model beside a tokenizer. Finding none, it logs errors, waits and
 # tries again. This type leaves the tokenizer's class to tokenizer_config.json.
@@ -65,14 +68,23 @@ def _cached(
 ) -> Path:
     digest = hashlib.sha256(json.dumps(key).encode()).hexdigest()
     folder = cache / f"{kind}-{digest[:24]}"
-    complete = folder / "complete"
-    if not complete.exists():
-        files = build()
-        folder.mkdir(parents=True, exist_ok=True)
-        # Several servers may start at once, so each file appears whole.
-        with tempfile.TemporaryDirectory(dir=cache) as staging:
-            for name, content in files.items():
-                Path(staging, name).write_text(json.dumps(content))
-                os.replace(Path(staging, name), folder / name)
-        complete.touch()
+    seal = folder / "complete"
+    if seal.exists() and seal.read_bytes() == _digest(folder):
+        return folder
+    if seal.exists():
+        logger.warning("%s is damaged, and is built again.", folder)
+    files = build()
+    folder.mkdir(parents=True, exist_ok=True)
+    # Several servers may start at once, so each file appears whole.
+    with tempfile.TemporaryDirectory(dir=cache) as staging:
+        for name, content in files.items():
+            Path(staging, name).write_text(json.dumps(content))
+        Path(staging, seal.name).write_bytes(_digest(Path(staging)))
+        for name in (*files, seal.name):
+            os.replace(Path(staging, name), folder / name)
     return folder
+
+
+def _digest(folder: Path) -> bytes:
+    contents = [path.read_bytes() for path in sorted(folder.glob("*.json"))]
+    return hashlib.sha256(b"\0".join(contents)).hexdigest().encode()

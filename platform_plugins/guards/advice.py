@@ -1,0 +1,79 @@
+"""What an error tells the operator to try: only what could work, and is not on yet."""
+
+from typing import Any
+
+import torch
+from vllm.config import VllmConfig
+from vllm.platforms import current_platform
+
+from platform_plugins.options import read_options
+
+DAMAGED_WEIGHTS = (
+    "That points to damaged or lost weights: check the checkpoint's files against "
+    "their source, or reload the weights after a level-2 sleep."
+)
+
+
+def name_of(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def for_overflow(config: VllmConfig, why_no_headroom: str | None = None) -> str:
+    if config.model_config.dtype != torch.float16:
+        return DAMAGED_WEIGHTS
+    cures = [f"serve with --dtype {name}" for name in _wider_dtypes(config)[:1]]
+    cures += _fp32_sums(config, "attention", "gemm", "allreduce")
+    if not read_options(config.additional_config).headroom:
+        cures, why_no_headroom = ["remove --no-headroom", *cures], None
+    why = f" Headroom cannot help: {why_no_headroom}." if why_no_headroom else ""
+    return _sentence("That is an overflow of float16", cures) + why
+
+
+def for_kernel(config: VllmConfig) -> str:
+    return _sentence(
+        "The values before it were finite, which points to that kernel, its weights or "
+        "the device",
+        ["run `vllm-platform selftest`", *_fp32_sums(config, "attention", "gemm")],
+    )
+
+
+def for_head(config: VllmConfig) -> str:
+    is_narrow = config.model_config.dtype == torch.float16
+    return _sentence(
+        "Every layer's result was sound, so the fault is in the output head",
+        [*_fp32_sums(config, "logits")[:is_narrow], "check the head's weights"],
+    )
+
+
+def untraced(config: VllmConfig) -> str:
+    cures = []
+    if not read_options(config.additional_config).recovery:
+        cures.append("remove --no-recovery, to have the layer found")
+    if config.model_config.dtype != torch.float16:
+        return _sentence(
+            "The usual causes are damaged weights and a faulty device", cures
+        )
+    cures += [f"serve with --dtype {name}" for name in _wider_dtypes(config)[:1]]
+    return _sentence("The usual cause is an overflow of float16", cures)
+
+
+def _sentence(cause: str, cures: list[str]) -> str:
+    return f"{cause}: {', or '.join(cures)}." if cures else f"{cause}."
+
+
+def _wider_dtypes(config: VllmConfig) -> list[str]:
+    usable = set(current_platform.supported_dtypes)
+    if config.quant_config is not None:
+        usable &= set(config.quant_config.get_supported_act_dtypes())
+    return [name_of(d) for d in (torch.bfloat16, torch.float32) if d in usable]
+
+
+def _fp32_sums(config: VllmConfig, *names: str) -> list[str]:
+    if config.model_config.dtype == torch.float32:
+        return []
+    on = current_platform.reductions(config)
+    offered = set(current_platform.hardware().fp32_reductions)
+    if config.parallel_config.tensor_parallel_size == 1:
+        offered -= {"allreduce"}
+    off = [name for name in names if name in offered and name not in on]
+    return [f"add --fp32-reduce {','.join(off)}"] if off else []
