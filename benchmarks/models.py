@@ -11,7 +11,7 @@ from tests.support.models import SMOLLM2
 from tests.support.quantize import Scheme
 
 # Llama 3.2 1B's layers, with SmolLM2's vocabulary: 1.07 billion parameters.
-_LARGE = {
+LLAMA_1B = {
     "hidden_size": 2048,
     "intermediate_size": 8192,
     "num_hidden_layers": 16,
@@ -64,7 +64,7 @@ def large_awq(folder):
 def _large_model():
     from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-    config = AutoConfig.from_pretrained(SMOLLM2, initializer_range=0.02, **_LARGE)
+    config = AutoConfig.from_pretrained(SMOLLM2, initializer_range=0.02, **LLAMA_1B)
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     return model, AutoTokenizer.from_pretrained(SMOLLM2)

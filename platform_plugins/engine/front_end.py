@@ -11,6 +11,7 @@ import vllm.plugins
 from vllm.entrypoints.generate.beam_search.offline import BeamSearchOfflineMixin
 from vllm.exceptions import GenerationError
 from vllm.outputs import RequestError
+from vllm.sampling_params import SamplingParams
 from vllm.v1.engine import EngineCoreOutput, EngineCoreRequest
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.input_processor import InputProcessor
@@ -19,7 +20,11 @@ from vllm.v1.engine.output_processor import OutputProcessor
 from vllm.v1.structured_output import backend_xgrammar
 
 from platform_plugins.engine.health import ModelFault, health
-from platform_plugins.engine.request_limits import check_embeddings, check_parameters
+from platform_plugins.engine.request_limits import (
+    check_embeddings,
+    check_logit_bias,
+    check_parameters,
+)
 from platform_plugins.guards.grammar_trial import GrammarRefused, GrammarTrials
 from platform_plugins.guards.recovery import MODEL_FAULT
 from platform_plugins.mixing import patch, replaced
@@ -68,6 +73,12 @@ def patch_front_end() -> None:
         if self.options.enforces("sentinel"):
             check_embeddings(request, self.model_config.dtype)
         return request
+
+    @patch(SamplingParams, "from_optional")
+    def _(stock: Stock, *args: Any, **kwargs: Any) -> SamplingParams:
+        # It would clamp a NaN to -100.
+        check_logit_bias(kwargs.get("logit_bias"))
+        return stock(*args, **kwargs)
 
     @patch(AsyncLLM, "add_request")
     async def _(

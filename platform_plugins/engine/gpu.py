@@ -15,6 +15,8 @@ from platform_plugins.log import get_logger
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
+    from platform_plugins.kernels.row_scan import RowScan
+
 logger = get_logger(__name__)
 
 
@@ -67,6 +69,12 @@ class GpuPlatform(PluginPlatform):
             re.match(pattern, kernel) for pattern in cls.stock_fp32_gemms
         )
         return known or None
+
+    @classmethod
+    def row_scan(cls) -> "RowScan":
+        from platform_plugins.kernels.triton_row_scan import scan_rows
+
+        return scan_rows
 
     @classmethod
     def get_attn_backend_cls(

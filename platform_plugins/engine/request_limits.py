@@ -1,5 +1,6 @@
 """Limits on a request that vLLM lacks, or checks too late to protect the engine."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,6 +22,7 @@ def check_parameters(params: Any, others: Mapping[str, object]) -> None:
         return
     _check_length(params, "allowed_token_ids", logit_bias.MAX_NUM_ALLOWED_TOKEN_IDS)
     _check_length(params, "logit_bias", logit_bias.MAX_NUM_LOGIT_BIAS_TOKENS)
+    check_logit_bias(params.logit_bias)
     if params.seed is not None and not -(2**63) <= params.seed < 2**63:
         raise VLLMValidationError(
             "seed must fit in a signed 64-bit integer.", parameter="seed"
@@ -28,6 +30,11 @@ def check_parameters(params: Any, others: Mapping[str, object]) -> None:
     if params.min_tokens:
         # The model's own end tokens are added after this check, so leave them room.
         _check_length(params, "stop_token_ids", logit_bias.MAX_NUM_STOP_TOKEN_IDS - 16)
+
+
+def check_logit_bias(biases: Mapping[Any, float] | None) -> None:
+    if any(map(math.isnan, (biases or {}).values())):
+        raise VLLMValidationError("logit_bias holds a NaN.", parameter="logit_bias")
 
 
 def check_embeddings(request: EngineCoreRequest, dtype: torch.dtype) -> None:

@@ -5,7 +5,7 @@ import time
 import pytest
 import torch
 
-from tests.support import multimodal, overflows
+from tests.support import cards, multimodal, overflows
 from tests.support.models import SMOLLM2, TRAP_TOKEN, random_prompt
 from tests.support.oracle import assert_greedy
 from tests.support.quantize import Scheme, write_quantized
@@ -52,8 +52,10 @@ def assert_fast(server, compiled=True):
 def test_a_nan_is_recovered_and_a_rare_word_cured(checkpoints, card):
     model = overflows.overflowing(checkpoints, "qwen3", overflows.rare_stream)
     with Server(model, *HALF, *PROBE, card=card) as server:
-        assert f"Using {ATTENTION.get(card, 'TRITON_ATTN')} for attention" in server.log
-        assert "Extended KV cache" in server.log
+        if card != cards.REAL:  # whose backends and memory are not the test's to choose
+            attention = ATTENTION.get(card, "TRITON_ATTN")
+            assert f"Using {attention} for attention" in server.log
+            assert "Extended KV cache" in server.log
         assert "room to spare" in server.log
         assert counts_during(server, lambda: check(server))["replays"] >= 2
 

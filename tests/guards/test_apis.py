@@ -60,6 +60,7 @@ class TestOverHttp:
     @pytest.fixture(scope="class")
     def server(self, checkpoints):
         flags = ("--dtype=float32", "--chat-template", TEMPLATE, *PROBE)
+        flags += ("--enable-scale-out",)
         env = {"VLLM_ENABLE_RESPONSES_API_STORE": "1"}
         with Server(checkpoints.tiny("qwen3"), *flags, env=env) as server:
             yield server
@@ -73,7 +74,7 @@ class TestOverHttp:
         body = {
             k: tokens if tokens and v == 300 else v for k, v in ROUTES[route][0].items()
         }
-        return server.post(route, **body, **options, stream=stream, temperature=0)
+        return server.post(route, **body, stream=stream, **{"temperature": 0} | options)
 
     @each_route
     @streamed_or_not
@@ -100,6 +101,7 @@ class TestOverHttp:
     @streamed_or_not
     def test_failed(self, server, route, stream):
         server.probe("corrupt_layer", name=LAYER, skip=3, times=99)
+        tracebacks = server.log.count("Traceback")
         reply = self.ask(server, route, stream)
         assert reply.status_code == (200 if stream else 500)
         last = reply.text.replace("data: [DONE]", "").strip().splitlines()[-1]
@@ -108,7 +110,8 @@ class TestOverHttp:
             event = json.loads(last.removeprefix("data: "))
             assert event["type"] == "response.failed"
             assert event["sequence_number"] == reply.text.count("data: ") - 1
-        assert "Traceback" not in server.log
+        if route != "/v1/messages":  # where vLLM logs one for any error
+            assert server.log.count("Traceback") == tracebacks
 
     @each_route
     @streamed_or_not

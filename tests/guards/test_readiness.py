@@ -74,6 +74,6 @@ def test_embedding_and_scoring_models(checkpoints, kind, edit, named):
 @full
 def test_dummy_weights_start_and_answer(checkpoints):
     # So small that every logit underflows to zero.
-    flags = ("--load-format=dummy", '--hf-overrides={"rms_norm_eps": 1e4}')
+    flags = ("--load-format=dummy", '--hf-overrides={"rms_norm_eps": 1e20}')
     with Server(checkpoints.tiny("qwen3"), HALF, *flags) as server:
         assert server.complete("Hello").text == "!" * 8

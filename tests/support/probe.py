@@ -9,7 +9,12 @@ import torch
 from safetensors.torch import load_file
 from torch.overrides import TorchFunctionMode
 
+from tests.support import cards
+from tests.support.cards.counting import count_on_a_real_card, counts
 from tests.support.faults import Faults
+
+if cards.REAL:
+    count_on_a_real_card()
 
 
 class Probe(Faults):
@@ -21,9 +26,7 @@ class Probe(Faults):
         return self.vllm_config.additional_config
 
     def probe_count_graphs(self):
-        """On a simulated card: captures, replays and Inductor's kernels so far."""
-        from tests.support.cards.graphs import counts
-
+        """Captures, replays and Inductor's kernels so far."""
         return dict(counts)
 
     def probe_start_measuring_memory(self):
@@ -121,16 +124,16 @@ class Probe(Faults):
 
     def probe_start_counting_launches(self):
         """On the simulated NPU: what happens between the starts of two steps."""
-        from tests.support.npu import counts
+        from tests.support.npu import counts as launches
 
         self._steps = []
         execute_model = self.model_runner.execute_model
 
         def counted(scheduled, *args, **kwargs):
             if self._steps:
-                self._steps[-1] |= counts
+                self._steps[-1] |= launches
             self._steps.append({"tokens": scheduled.total_num_scheduled_tokens})
-            counts.clear()
+            launches.clear()
             return execute_model(scheduled, *args, **kwargs)
 
         self.model_runner.execute_model = counted

@@ -80,7 +80,13 @@ class Server:
             self._command = [command]
             self._env |= {"PYTHONPATH": "", "PYTHONDONTWRITEBYTECODE": ""}
         self._machine = npu.ENVIRONMENT if card == npu.CARD else {}
-        if card in cards.CARDS:
+        if cards.REAL and card in (None, cards.REAL):
+            self._command = [sys.executable, "-m", "vllm.entrypoints.cli.main"]
+            if "PYTEST_XDIST_WORKER" in os.environ:
+                self._arguments[2:2] = cards.SHARING
+            if card:
+                self._arguments[2:2] = cards.SIZES
+        elif card in cards.CARDS:
             simulation = {"SIMULATED_CARD": card, "PYTHONPATH": str(REPOSITORY)}
             self._machine = cards.ENVIRONMENT | simulation
             self._arguments[2:2] = cards.SIZES

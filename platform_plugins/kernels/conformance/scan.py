@@ -13,17 +13,21 @@ from platform_plugins.kernels.conformance.runner import (
     run_check,
 )
 from platform_plugins.kernels.maxima import row_maxima
-from platform_plugins.kernels.row_scan import RowState, scan_rows
+from platform_plugins.kernels.row_scan import RowScan, RowState, scan_rows
 
 _WIDTHS = (7, 152_067)  # within one vector, and a vocabulary with a ragged end
 
 
-def checks(device: torch.device) -> list[Check]:
+def checks(device: torch.device, scan: RowScan = scan_rows) -> list[Check]:
+    if device.type == "cuda":
+        from platform_plugins.kernels import triton_row_scan
+
+        scan = triton_row_scan.scan_rows
     return [
         Check("guards", "scan", f"rows of {width}", dtype, device, verify)
         for width in _WIDTHS
         for dtype in TOLERANCES
-        for verify in [partial(_verify, width, dtype, device)]
+        for verify in [partial(_verify, scan, width, dtype, device)]
     ]
 
 
@@ -35,7 +39,9 @@ def check_scan(device: torch.device) -> str | None:
     return None
 
 
-def _verify(width: int, dtype: torch.dtype, device: torch.device) -> Verified:
+def _verify(
+    scan: RowScan, width: int, dtype: torch.dtype, device: torch.device
+) -> Verified:
     largest, inf = torch.finfo(dtype).max, torch.inf
     cases = [
         (rest, value, place, state)
@@ -57,7 +63,7 @@ def _verify(width: int, dtype: torch.dtype, device: torch.device) -> Verified:
         row.fill_(rest)[place] = value
     logits = rows.to(device, copy=True)
     maxima = row_maxima(logits).cpu()
-    launch = partial(scan_rows, logits, True, True)
+    launch = partial(scan, logits, True, True)
     states, blanked = launch().tolist(), logits.cpu()
     for i, (rest, value, place, state) in enumerate(cases):
         where = f"{value} at column {place} of a row of {rest}"

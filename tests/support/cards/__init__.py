@@ -5,7 +5,11 @@ kernels. Tensors live in host memory, Triton kernels run under the interpreter, 
 Inductor compiles for the CPU. docs/architecture.md lists what that cannot show.
 """
 
+import os
 from dataclasses import dataclass
+
+REAL = os.environ.get("REAL_CARD")
+"""The card in this machine, if its tests and the CPU's are to be served on it."""
 
 
 @dataclass(frozen=True)
@@ -38,3 +42,6 @@ ENVIRONMENT = {
 
 # Warm-up fills the largest batch, and the interpreter runs one program at a time.
 SIZES = ("--max-num-seqs=4", "--max-num-batched-tokens=64", "--max-model-len=256")
+
+# vLLM would take the whole card, and count other processes' memory as its own.
+SHARING = ("--kv-cache-memory-bytes=256M", "--gpu-memory-utilization=0.02")

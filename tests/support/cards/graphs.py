@@ -7,7 +7,7 @@ those again, and none of the Python between them.
 
 import itertools
 import weakref
-from collections import Counter, defaultdict
+from collections import defaultdict
 from contextlib import contextmanager
 from functools import partial
 from unittest import mock
@@ -18,7 +18,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map_only
 from triton.runtime.interpreter import InterpretedFunction
 
-counts = Counter()
+from tests.support.cards.counting import counts
+
 _capturing = None
 _pools = defaultdict(weakref.WeakSet)
 # Operators that are written in Python, and launch kernels themselves.
