@@ -96,7 +96,8 @@ class GrammarTrials:
         backend = self._manager and self._manager.backends.get(constraint._backend)
         if not backend:
             return f"?{constraint._backend}"
-        backend.disable_any_whitespace |= bool(constraint.disable_any_whitespace)
+        if constraint.disable_any_whitespace:
+            backend.disable_any_whitespace = True
         build = partial(backend.compile_grammar, *get_structured_output_key(constraint))
         try:
             _walk(sandbox.in_background(build), model.get_vocab_size())

@@ -80,7 +80,7 @@ class Retries:
     def __init__(self) -> None:
         self._positions: set[int] = set()
         self._traces = 0
-        self._places: set[str | None] = set()
+        self._last: Diagnosis | None = None
         self.traced_until = 0
         """Its steps are traced while it has fewer tokens than this."""
 
@@ -94,12 +94,11 @@ class Retries:
         self.traced_until = position + _TRACED_TOKENS
 
     def take_after(self, diagnosis: Diagnosis) -> bool:
-        """A fault is taken to be lasting once two traces find it in the same place."""
+        """A fault is taken to be lasting once two traces in a row agree on it."""
         if diagnosis.widening:
             return True
         self._traces += 1
-        is_new = diagnosis.where not in self._places
-        self._places.add(diagnosis.where)
+        is_new, self._last = diagnosis != self._last, diagnosis
         return is_new and self._traces <= MAX_TRACES
 
 

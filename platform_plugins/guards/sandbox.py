@@ -4,6 +4,7 @@ import mmap
 import os
 import signal
 import time
+import traceback
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
@@ -71,6 +72,8 @@ def _work_and_exit(work: Callable[[], str], answer: mmap.mmap) -> None:
         beat()
         answer.write(work().encode(errors="replace")[: len(answer)])
         status = 0
+    except BaseException:  # noqa: BLE001 - the parent reports the status
+        os.write(2, traceback.format_exc().encode())  # a lock could be held for ever
     finally:
         os._exit(status)
 

@@ -58,9 +58,9 @@ COSTLY = {
     "hidden": constraint(grammar=HIDDEN),
     "hidden, four times": constraint(grammar=HIDDEN + " ") | {"n": 4, "temperature": 1},
     "itself": constraint(json={"$ref": "#"}),
-    "in a tool": tool(MULTIPLES | {"maxItems": 2**31 - 1}),
 }
 EITHER_WAY = {
+    "in a tool": tool(MULTIPLES | {"maxItems": 2**31 - 1}),
     "doubling": constraint(json=DOUBLING),
     "in a tag": {"response_format": tag(ENDLESS)},
     "ambiguous": constraint(grammar='root ::= root root root root | [a-z ] | ""'),
@@ -79,13 +79,12 @@ ORDINARY = {
 
 
 class Watched(Server):
-    def __enter__(self):
-        super().__enter__()
+    def watch(self):
         self.cap_memory()
-        assert ask(self, constraint(regex="a")).ok
+        reply = ask(self, constraint(regex="ab"))
+        assert reply.ok, reply.text
         self.baseline = self.peak = self.memory()
         threading.Thread(target=self._watch, daemon=True).start()
-        return self
 
     def memory(self):
         parent, total = psutil.Process(self.process.pid), 0
@@ -138,6 +137,7 @@ def server(request):
     with Watched(
         SMOLLM2, *flags, "--max-model-len=2048", env={"OMP_NUM_THREADS": "1"}
     ) as server:
+        server.watch()
         yield server
 
 

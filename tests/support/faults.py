@@ -6,6 +6,7 @@ from functools import partial
 from unittest import mock
 
 import torch
+from vllm.forward_context import get_forward_context
 
 
 class Faults:
@@ -74,10 +75,10 @@ class Faults:
 
         def corrupt(*args, **kwargs):
             output = forward(*args, **kwargs)
-            if 0 <= next(calls) < times:
-                (output[0] if isinstance(output, tuple) else output)[-1, 3] = float(
-                    value
-                )
+            is_served = get_forward_context().attn_metadata is not None
+            if is_served and 0 <= next(calls) < times:
+                values = output[0] if isinstance(output, tuple) else output
+                values[..., -1, 3] = float(value)
             return output
 
         self._patch(layer, "forward", corrupt)

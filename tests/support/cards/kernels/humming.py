@@ -74,7 +74,8 @@ def _parsed(config):
 )
 def humming_gemm(x, w, scales, zeros, bias, layer, compute, n):
     bits = 32 * w.shape[1] // json.loads(layer)["shape_k"]
-    zeros = 2 ** (bits - 1) if zeros is None else unpack(zeros.T, bits).T
+    has_zeros = json.loads(layer)["has_zero_point"]
+    zeros = unpack(zeros.T, bits).T if has_zeros else 2 ** (bits - 1)
     codes = unpack(w, bits)
     if "e0m" in json.loads(layer)["b_dtype"]:
         codes = torch.where(codes >= zeros, 2 * zeros - codes, codes + zeros)
