@@ -20,4 +20,6 @@ HARDWARE = Hardware(
     fp32_reductions=REDUCTIONS,
     software=describe,
     selftest="ascend_plugin.selftest",
+    device_type="npu",
+    hosts={"vllm_ascend": "ascend_plugin.guest.VllmAscend"},
 )

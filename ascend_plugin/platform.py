@@ -8,7 +8,7 @@ import torch
 import torch_npu
 from vllm.platforms.interface import PlatformEnum
 
-from platform_plugins.engine.tritonless import TritonlessPlatform
+from platform_plugins.engine.platforms.tritonless import TritonlessPlatform
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -28,7 +28,7 @@ class AscendPlatform(TritonlessPlatform):
 
     @classmethod
     def register_triton_kernel_overrides(cls) -> None:
-        from platform_plugins.engine.other_device import stand_in_for_cuda
+        from platform_plugins.engine.torch_runner.other_device import stand_in_for_cuda
 
         super().register_triton_kernel_overrides()
         stand_in_for_cuda()

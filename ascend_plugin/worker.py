@@ -11,7 +11,7 @@ from vllm.v1.worker.utils import request_memory
 
 from ascend_plugin.attention.in_flight import MAX_HELD_BYTES
 from ascend_plugin.startup import check_device
-from platform_plugins.engine.tritonless_worker import TritonlessWorker
+from platform_plugins.engine.torch_runner.worker import TritonlessWorker
 from platform_plugins.kernels.conformance.scan import check_scan
 
 

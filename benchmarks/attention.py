@@ -15,7 +15,7 @@ from itertools import accumulate
 import torch
 import triton
 
-from platform_plugins.engine.stock_attention import TRITON_ATTN
+from platform_plugins.attention.stock import TRITON_ATTN
 from platform_plugins.kernels.conformance.attention import TRITON_PAGED
 from platform_plugins.kernels.conformance.attention_inputs import Inputs
 from platform_plugins.kernels.conformance.compare import TOLERANCES, compare

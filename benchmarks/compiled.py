@@ -14,7 +14,7 @@ from unittest import mock
 
 import torch
 
-from platform_plugins.engine.stock_attention import TRITON_ATTN
+from platform_plugins.attention.stock import TRITON_ATTN
 from platform_plugins.kernels.conformance.attention import TRITON_PAGED
 from platform_plugins.kernels.conformance.attention_cases import Case
 from platform_plugins.kernels.conformance.attention_inputs import build

@@ -46,14 +46,15 @@ class _Clock:
 
 def _time_the_mixins(clock):
     """The clock runs in our classes' methods, and stops in those they override."""
-    from platform_plugins.engine.runner import GuardedRunner
-    from platform_plugins.engine.sampler import WatchedGrammar, WatchedSampler
-    from platform_plugins.engine.scheduler import GuardedScheduler
+    from platform_plugins.engine.guarding.scheduler import GuardedScheduler
+    from platform_plugins.engine.guarding.worker import GuardedRunner, GuardedWorker
+    from platform_plugins.guards.sentinel.sampler import WatchedGrammar, WatchedSampler
 
-    mixins = (GuardedScheduler, GuardedRunner, WatchedSampler, WatchedGrammar)
+    mixins = (GuardedScheduler, GuardedRunner, GuardedWorker)
+    mixins += (WatchedSampler, WatchedGrammar)
     for mixed in (cls for mixin in mixins for cls in mixin.__subclasses__()):
         ours = [c for c in mixed.__mro__ if c.__module__.startswith("platform_plugins")]
-        theirs = [c for c in mixed.__mro__ if c.__module__.startswith("vllm")]
+        theirs = [c for c in mixed.__mro__ if c not in (*ours, mixed, object)]
         overridden = set.intersection(
             *({n for c in side for n in _methods(c)} for side in (ours, theirs))
         )

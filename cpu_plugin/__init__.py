@@ -29,6 +29,7 @@ HARDWARE = Hardware(
         Kernel("portable", "cpu_plugin.dense.PortableGemm"),
     ),
     fp32_reductions=REDUCTIONS,
+    device_type="cpu",
     last_resort=True,
     selftest="cpu_plugin.native.conformance",
 )

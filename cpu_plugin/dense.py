@@ -1,4 +1,4 @@
-"""Unquantized matmuls on the CPU. All but NarrowGemm sum in fp32 and round once.
+"""Unquantized matmuls on the CPU. All sum in fp32 and round once.
 
 Plain `F.linear` in 16 bits is tens of times slower on a CPU without instructions for
 that type, and in float32 it repacks the weight on every call.
@@ -105,23 +105,6 @@ class PortableGemm(DenseGemm):
         return sums.to(x.dtype)
 
 
-class NarrowGemm(DenseGemm):
-    """What `--fp32-reduce none` selects: split-K with partial sums kept in the weight's
-    type, as in the GPU kernels that the option cures. It reproduces their failures."""
-
-    def __init__(self, weight: torch.Tensor) -> None:
-        self._parts = [PortableGemm(part) for part in weight.chunk(8, dim=1)]
-
-    @staticmethod
-    def supports(weight: torch.Tensor) -> bool:
-        return True
-
-    def __call__(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        parts = zip(self._parts, x.chunk(8, dim=-1), strict=True)
-        sums = functools.reduce(torch.add, (gemm(part, None) for gemm, part in parts))
-        return sums if bias is None else sums + bias
-
-
 @functools.cache
 def check_dense_gemm(gemm: type[DenseGemm], dtype: torch.dtype) -> str | None:
     """Why the kernel is wrong on this CPU, or None if it is right."""
@@ -135,7 +118,7 @@ def check_dense_gemm(gemm: type[DenseGemm], dtype: torch.dtype) -> str | None:
     # One rounding gives about a fifth of eps.
     if error <= max(torch.finfo(dtype).eps / 3, 1e-5):
         return None
-    return f"is off from a float64 matmul by {error:.1e} on this CPU"
+    return f"off from a float64 matmul by {error:.1e}"
 
 
 def _has_avx2() -> bool:

@@ -9,10 +9,11 @@ from vllm.config import CompilationMode, VllmConfig
 from vllm.platforms import current_platform
 from vllm.triton_utils.dispatcher import register_kernels
 
-from cpu_plugin.dense import DenseGemm, NarrowGemm, check_dense_gemm
-from platform_plugins.kernel_choice import choose_kernel, log_choice
-from platform_plugins.options import read_options
+from cpu_plugin.dense import DenseGemm, check_dense_gemm
+from platform_plugins.kernel_choice import choose_declared
+from platform_plugins.options import options_of
 
+_UNSUPPORTED = "does not take these weights on this CPU"
 # torch.compile cannot trace a packed weight, so a compiled model refers to it by index.
 _compiled_gemms: list[DenseGemm] = []
 
@@ -32,7 +33,6 @@ def _dense_gemm_shape(
 
 
 def register_dense_gemms(vllm_config: VllmConfig) -> None:
-    # vLLM's own choice calls operators that only its CPU build has.
     stock = "vllm.model_executor.layers.utils.dispatch_cpu_unquantized_gemm"
     register_kernels({stock: partial(_prepare_layer, vllm_config)})
 
@@ -42,7 +42,14 @@ def _prepare_layer(vllm_config: VllmConfig, layer: Any, remove_weight: bool) -> 
     if weight.is_meta or weight.ndim != 2:
         layer.cpu_linear = F.linear
         return
-    gemm = _choose(weight, vllm_config)(weight)
+    layer.choice, kind = choose_declared(
+        f"{str(weight.dtype).removeprefix('torch.')} matmuls",
+        current_platform.hardware().dense_gemms,
+        options_of(vllm_config).gemm_kernel,
+        lambda kind: None if kind.supports(weight) else _UNSUPPORTED,
+        lambda kind: check_dense_gemm(kind, weight.dtype),
+    )
+    gemm = kind(weight)
     layer.scale_rows = gemm.scale_rows  # for headroom
     if vllm_config.compilation_config.mode == CompilationMode.NONE:
         layer.cpu_linear = lambda x, _weight, bias: gemm(x, bias)
@@ -52,20 +59,3 @@ def _prepare_layer(vllm_config: VllmConfig, layer: Any, remove_weight: bool) -> 
         layer.cpu_linear = lambda x, _weight, bias: _dense_gemm(x, bias, index, size)
     if remove_weight:
         layer.weight = torch.nn.Parameter(weight.new_empty(0), requires_grad=False)
-
-
-def _choose(weight: torch.Tensor, vllm_config: VllmConfig) -> type[DenseGemm]:
-    requested = read_options(vllm_config.additional_config).gemm_kernel
-    in_fp32 = "gemm" in current_platform.reductions(vllm_config)
-    job = f"{str(weight.dtype).removeprefix('torch.')} matmuls"
-    if not in_fp32 and requested is None and weight.element_size() == 2:
-        log_choice(job, "slow 16-bit partial sums", "--fp32-reduce leaves out gemm")
-        return NarrowGemm
-
-    def objection(gemm: type[DenseGemm]) -> str | None:
-        if not gemm.supports(weight):
-            return "does not take these weights on this CPU"
-        return check_dense_gemm(gemm, weight.dtype)
-
-    declared = current_platform.hardware().dense_gemms
-    return choose_kernel(job, declared, requested, objection).load()

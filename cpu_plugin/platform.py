@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import Platform
 
-from platform_plugins.engine.tritonless import TritonlessPlatform
+from platform_plugins.engine.platforms.tritonless import TritonlessPlatform
 from platform_plugins.kernel_choice import log_choice
 
 if TYPE_CHECKING:
@@ -63,7 +63,7 @@ class CpuPluginPlatform(TritonlessPlatform, CpuPlatform):
         if parallel.worker_cls == "auto":
             parallel.worker_cls = "cpu_plugin.worker.CpuWorker"
         if parallel.distributed_executor_backend == "ray":
-            from platform_plugins.engine.ray_on_cpus import CpuRayExecutor
+            from cpu_plugin.ray_executor import CpuRayExecutor
 
             parallel.distributed_executor_backend = CpuRayExecutor
         if gibibytes := os.environ.get("VLLM_CPU_KVCACHE_SPACE"):

@@ -15,7 +15,7 @@ from vllm.v1.worker.worker_base import CompilationTimes
 
 from cpu_plugin.memory import default_cache_bytes, memory_for_each
 from cpu_plugin.replay.steps import Replay
-from platform_plugins.engine.tritonless_worker import TritonlessWorker
+from platform_plugins.engine.torch_runner.worker import TritonlessWorker
 from platform_plugins.log import get_logger
 
 logger = get_logger(__name__)

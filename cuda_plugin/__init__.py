@@ -1,5 +1,6 @@
 """NVIDIA cards, on vLLM's CUDA platform."""
 
+from cuda_plugin.chips import CHIPS
 from cuda_plugin.detection import detect
 from platform_plugins.core_kernels import PORTABLE_GEMM, TRITON_ATTENTION, TRITON_GEMM
 from platform_plugins.hardware import Hardware
@@ -12,4 +13,6 @@ HARDWARE = Hardware(
     attention_backends=(TRITON_ATTENTION,),
     quantized_gemms=(TRITON_GEMM, PORTABLE_GEMM),
     fp32_reductions=REDUCTIONS,
+    chips=CHIPS,
+    device_type="cuda",
 )

@@ -1,31 +1,31 @@
 """What each NVIDIA chip can do, by compute capability."""
 
+from functools import partial
+
 from platform_plugins.hardware import Chip
 
 # FlashInfer's split-KV partials have the output's type.
 _NARROW = ("Exllama", "AutoAWQLinearMethod", "FLASHINFER$")
 # Humming is safe only without stream-K, which Marlin does in fp32.
 _ORDER = ("marlin", "humming", "tritonw4a16", "exllama")
+_chip = partial(Chip, narrow_kernels=_NARROW, gemm_order=_ORDER)
 
-CHIPS = {
-    75: Chip(
+CHIPS = (
+    Chip(
         "sm_75",
-        "T4, RTX 20",
-        False,
-        (*_NARROW, "(Batched)?Marlin(?!NvFp4)"),
+        architectures="sm_75",
+        cards="T4, RTX 20",
+        bfloat16=False,
+        narrow_kernels=(*_NARROW, "(Batched)?Marlin(?!NvFp4)"),
         # Triton uses no tensor cores here.
-        ("humming", "tritonw4a16|^triton$", "marlin", "exllama"),
+        gemm_order=("humming", "tritonw4a16|^triton$", "marlin", "exllama"),
     ),
-    80: Chip("sm_80", "A100, A30", True, _NARROW, _ORDER),
-    86: Chip("sm_86", "A10, RTX 30", True, _NARROW, _ORDER),
-    89: Chip("sm_89", "L4, L40, RTX 40", True, _NARROW, _ORDER),
-    90: Chip("sm_90", "H100, H200", True, _NARROW, _ORDER),
-    100: Chip("sm_100+", "B200, RTX 50", True, _NARROW, _ORDER),
-}
-
-
-def find_chip(capability: int) -> Chip:
-    """A chip that is not listed is treated as the closest older one."""
-    if older := [listed for listed in CHIPS if listed <= capability]:
-        return CHIPS[max(older)]
-    return Chip(f"sm_{capability}", "older than Turing", False, _NARROW)
+    _chip("sm_80", architectures="sm_80", cards="A100, A30"),
+    _chip("sm_86", architectures="sm_8[67]", cards="A10, RTX 30"),
+    _chip("sm_89", architectures="sm_89", cards="L4, L40, RTX 40"),
+    _chip("sm_90", architectures="sm_90", cards="H100, H200"),
+    _chip("sm_100", architectures="sm_1[01].", cards="B200"),
+    _chip("sm_120", architectures="sm_12.", cards="RTX 50"),
+    _chip("", architectures="sm_[0-7].?", bfloat16=False, gemm_order=()),
+    _chip("", architectures="sm_.*"),
+)

@@ -1,14 +1,14 @@
-"""vLLM's CUDA platform, with the guards and the fp32 reductions."""
+"""vLLM's CUDA platform, with the fp32 reductions."""
 
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from vllm import envs
 from vllm.platforms.cuda import CudaPlatform
+from vllm.utils.import_utils import has_humming
 
-from cuda_plugin.chips import find_chip
-from platform_plugins.engine.gpu import GpuPlatform
-from platform_plugins.hardware import Chip
+from platform_plugins.engine.platforms.gpu import GpuPlatform
+from platform_plugins.hardware import Chip, find_chip
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -31,13 +31,20 @@ class CudaPluginPlatform(GpuPlatform, CudaPlatform):
     @classmethod
     def chip(cls) -> Chip:
         capability = cls.get_device_capability()
-        chip = find_chip(capability.to_int() if capability else 0)
+        chip = find_chip(f"sm_{capability.to_int() if capability else 0}")
         switches = {
             "(Batched)?Humming": envs.VLLM_HUMMING_USE_F16_ACCUM,
             "Marlin.*LinearKernel": envs.VLLM_MARLIN_USE_ATOMIC_ADD,
         }
         by_request = [pattern for pattern, is_on in switches.items() if is_on]
         return replace(chip, narrow_kernels=(*chip.narrow_kernels, *by_request))
+
+    @classmethod
+    def why_not_stock_experts(cls, group_size: int) -> str | None:
+        # Of vLLM's other expert kernels only Humming reads every layout, in groups.
+        has_other = has_humming() and group_size != -1
+        is_narrow = cls.chip().is_narrow("MarlinExperts") and not has_other
+        return "Marlin sums in 16 bits here" if is_narrow else None
 
     @classmethod
     def close_gemm_holes(cls, vllm_config: "VllmConfig") -> None:

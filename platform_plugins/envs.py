@@ -1,7 +1,9 @@
 """Environment variables, in the form of vLLM's own registry."""
 
+import hashlib
 import os
 from collections.abc import Callable
+from importlib import import_module
 from pathlib import Path
 
 HARDWARE = "VLLM_PLATFORM_HARDWARE"
@@ -20,3 +22,11 @@ def cache_folder() -> Path:
 
 
 VARIABLES: dict[str, Callable[[], object]] = {HARDWARE: requested_hardware}
+
+
+def key_compiled_code(name: str, facts: object) -> None:
+    """vLLM keys its compile cache on every entry of its registry of variables. Its
+    config would not do: a multimodal model's language model compiles under a copy."""
+    key = hashlib.sha256(repr(facts).encode()).hexdigest()
+    registry = import_module("vllm.envs").environment_variables
+    registry[f"VLLM_PLATFORM_COMPILED_{name}"] = lambda: key

@@ -5,12 +5,12 @@ vLLM: every vLLM process reads all of them, whatever the machine.
 """
 
 import re
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import cache
-from importlib import import_module
 from importlib.metadata import entry_points
+from pkgutil import resolve_name
 from typing import Any
 
 from platform_plugins.log import get_logger
@@ -50,20 +50,24 @@ class Kernel:
     class_path: str
 
     def load(self) -> Any:
-        module, _, name = self.class_path.rpartition(".")
-        return getattr(import_module(module), name)
+        return resolve_name(self.class_path)
 
 
 @dataclass(frozen=True)
 class Chip:
-    """A row of a vendor's table of what its chips can do."""
+    """Chips with the same registers, shared memory and matrix units."""
 
-    name: str
-    cards: str
+    family: str
+    """The key of the kernels' launch settings. Empty takes the architecture's name."""
+    num_cores: int = 8
+    """Streaming multiprocessors, or compute units. The device itself says how many."""
+    architectures: str = ""
+    """A pattern for their names."""
+    cards: str = "not in our table"
     bfloat16: bool = True
-    """Whether it has instructions for bfloat16."""
+    """Whether they have instructions for bfloat16."""
     narrow_kernels: tuple[str, ...] = ()
-    """Patterns for vLLM's matmuls and attention that keep 16-bit sums on it."""
+    """Patterns for vLLM's matmuls and attention that keep 16-bit sums on them."""
     gemm_order: tuple[str, ...] = ()
     """Patterns for some of vLLM's quantized kernels, the fastest safe one first."""
 
@@ -92,6 +96,11 @@ class Hardware:
     of `torch.cuda`'s. A last resort has only the checks, which join the core's."""
     software: Callable[[], Software] | None = None
     """For `info`. If it is given, neither it nor `detect` may import torch or vLLM."""
+    chips: tuple[Chip, ...] = ()
+    device_type: str | None = None
+    """torch's name. Our quantized matmuls also serve another platform that has it."""
+    hosts: Mapping[str, str] = field(default_factory=dict)
+    """For such a platform's package, the path of a `Host` that knows its ways."""
 
 
 @dataclass(frozen=True)
@@ -120,6 +129,14 @@ def discover() -> dict[str, Hardware]:
             quantized_gemms=extra.quantized_gemms + base.quantized_gemms,
         )
     return found
+
+
+def find_chip(architecture: str) -> Chip:
+    """The first declared one that fits torch's name for it, less any features."""
+    name = architecture.partition(":")[0]
+    chips = (chip for hardware in discover().values() for chip in hardware.chips)
+    chip = next((c for c in chips if re.fullmatch(c.architectures, name)), Chip(""))
+    return replace(chip, family=chip.family or name)
 
 
 def _load_declarations() -> list[Hardware | ExtraKernels]:

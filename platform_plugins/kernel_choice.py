@@ -1,6 +1,7 @@
-"""Picks one of the declared kernels for a layer, at load, and says why."""
+"""A layer's kernel is chosen once, at load. The record says which, and why."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -11,34 +12,75 @@ from platform_plugins.spelling import suggest
 
 logger = get_logger(__name__)
 
+Objection = Callable[[Any], str | None]
 
-def choose_kernel(
+
+@dataclass(frozen=True)
+class Choice:
+    """A layer of ours holds it as `choice`."""
+
+    kernel: str
+    why: str
+    is_checked: bool = False
+    """Whether the kernel matched its reference on this device."""
+
+
+def choose(
+    job: str,
+    names: Iterable[str],
+    objection: Objection,
+    check: Objection | None = None,
+    why: str = "the first choice",
+) -> Choice:
+    """The first kernel that draws no objection, and then passes the check."""
+    passed_over: list[str] = []
+    for name in names:
+        if reason := objection(name):
+            passed_over.append(f"{name} {reason}")
+        elif check and (failure := check(name)):
+            passed_over.append(f"{name} is wrong on this device ({failure})")
+        else:
+            return log_choice(job, name, "; ".join(passed_over) or why, bool(check))
+    reasons = "; ".join(passed_over) or "none exists"
+    raise ValueError(f"No kernel can run {job}: {reasons}.")
+
+
+def choose_declared(
     job: str,
     declared: Sequence[Kernel],
     requested: str | None,
-    objection: Callable[[Any], str | None],
-) -> Kernel:
-    """The first kernel, or else the requested one, whose class draws no objection.
+    objection: Objection,
+    check: Objection,
+) -> tuple[Choice, Any]:
+    """Also gives the class. A name of another kind of kernel is not a request."""
+    kernels = {k.name: k for k in declared if k.name == requested}
+    why = "asked for" if kernels else "the first choice"
+    kernels = kernels or {k.name: k for k in declared}
 
-    A name that belongs to another kind of kernel leaves this choice automatic.
-    """
-    named = [kernel for kernel in declared if kernel.name == requested]
-    passed_over: list[str] = []
-    for kernel in named or declared:
-        if reason := objection(kernel.load()):
-            passed_over.append(f"{kernel.name} {reason}")
-            continue
-        why = "; ".join(passed_over) or ("asked for" if named else "the first choice")
-        log_choice(job, kernel.name, why)
-        return kernel
-    raise ValueError(
-        f"No kernel can run {job}: {'; '.join(passed_over) or 'none exists'}."
-    )
+    def by_name(ask: Objection) -> Objection:
+        return lambda name: ask(kernels[name].load())
+
+    choice = choose(job, kernels, by_name(objection), by_name(check), why)
+    return choice, kernels[choice.kernel].load()
 
 
 @cache  # once, not once for each layer
-def log_choice(job: str, name: str, why: str) -> None:
-    logger.info("Using %s for %s: %s.", name, job, why)
+def log_choice(job: str, name: str, why: str, is_checked: bool = False) -> Choice:
+    proof = f" {name} matches its reference on this device." * is_checked
+    logger.info("Using %s for %s: %s.%s", name, job, why, proof)
+    return Choice(name, why, is_checked)
+
+
+def choice_of(layer: Any) -> Choice:
+    """Of any layer, one on vLLM's own kernel too."""
+    packed = getattr(layer, "packed", None) or getattr(layer, "packed_down", None)
+    holder = packed.parts[0] if packed else getattr(layer, "impl", layer)
+    if choice := getattr(holder, "choice", None):
+        return choice
+    if hasattr(layer, "attn_backend"):
+        return Choice(layer.attn_backend.get_name(), "vLLM's choice")
+    method = getattr(layer, "quant_method", layer)
+    return Choice(type(getattr(method, "kernel", method)).__name__, "vLLM's choice")
 
 
 def check_gemm_name(hardware: Hardware, name: str | None) -> None:

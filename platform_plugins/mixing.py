@@ -1,5 +1,9 @@
-"""Puts our class, or for a while our attribute, in front of vLLM's or the user's."""
+"""Puts our class, or our attribute, in front of vLLM's or the user's.
 
+reliance.toml lists each use, with its reason.
+"""
+
+import inspect
 import types
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -7,6 +11,9 @@ from functools import cache, wraps
 from typing import Any, TypeVar, cast
 
 T = TypeVar("T")
+Stock = Callable[..., Any]
+Mixin: Any = object
+"""The base of a class that goes before whichever of vLLM's the host has chosen."""
 
 
 @cache
@@ -27,8 +34,14 @@ def unmix(instance: Any, ours: type) -> None:
         instance.__class__ = type(instance).__bases__[1]
 
 
+def extends(cls: type, module: str) -> bool:
+    """By the base's module, since a host may have bound the base's name to its own."""
+    return any(base.__module__ == module for base in cls.__mro__)
+
+
 @contextmanager
 def replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    getattr(owner, name)  # or a name that vLLM has changed would fail silently
     attributes = vars(owner)
     before = {name: attributes[name]} if name in attributes else {}
     attributes[name] = value
@@ -39,16 +52,17 @@ def replaced(owner: object, name: str, value: object) -> Iterator[None]:
         attributes.update(before)
 
 
-def patch(owner: object, name: str) -> Callable[[Callable[..., Any]], None]:
+def patch(owner: object, name: str) -> Callable[[Stock], None]:
     """Replaces a function for good, by one that takes the original first."""
 
-    def install(wrapper: Callable[..., Any]) -> None:
+    def install(wrapper: Stock) -> None:
         stock = getattr(owner, name)
 
         @wraps(stock)
         def patched(*args: Any, **kwargs: Any) -> Any:
             return wrapper(stock, *args, **kwargs)
 
-        setattr(owner, name, patched)
+        is_static = isinstance(inspect.getattr_static(owner, name), staticmethod)
+        setattr(owner, name, staticmethod(patched) if is_static else patched)
 
     return install

@@ -11,7 +11,6 @@ from platform_plugins.spelling import suggest
 
 CONFIG_KEY = "platform_plugins"
 
-GUARDS = ("preflight", "headroom", "sentinel", "recovery", "runaway")
 REDUCTIONS = ("attention", "gemm", "allreduce", "logits", "state")
 # Further down, ordinary values would lose their digits to float16's subnormals.
 MAX_HEADROOM_SHIFT = 14
@@ -126,10 +125,26 @@ class Options(BaseModel):
 
     def runs(self, guard: str) -> bool:
         """Whether the named guard is at work, enforcing or observing."""
-        return self.guards != "off" and bool(getattr(self, guard))
+        return self.guards != "off" and bool(getattr(self, guard, True))
 
     def enforces(self, guard: str) -> bool:
         return self.enforcing and self.runs(guard)
+
+
+def options_of(vllm_config: Any) -> Options:
+    taken = getattr(vllm_config.device_config, CONFIG_KEY, None)
+    return taken or read_options(vllm_config.additional_config)
+
+
+def take_options(vllm_config: Any) -> None:
+    """Moves them out of `additional_config`, where a host may forbid unknown keys.
+
+    Every copy of the configuration shares its `device_config`, in workers too.
+    """
+    given = vllm_config.additional_config
+    setattr(vllm_config.device_config, CONFIG_KEY, read_options(given))
+    if isinstance(given, Mapping):
+        vllm_config.additional_config = {k: given[k] for k in given if k != CONFIG_KEY}
 
 
 def read_options(additional_config: object) -> Options:

@@ -1,11 +1,9 @@
-"""vLLM's ROCm platform, with the guards and the fp32 reductions."""
+"""vLLM's ROCm platform, with the fp32 reductions."""
 
-from vllm.platforms.rocm import RocmPlatform
+from vllm.platforms.rocm import _GCN_ARCH, RocmPlatform
 
-from platform_plugins.engine.compat import rocm_architecture
-from platform_plugins.engine.gpu import GpuPlatform
-from platform_plugins.hardware import Chip
-from rocm_plugin.chips import find_chip
+from platform_plugins.engine.platforms.gpu import GpuPlatform
+from platform_plugins.hardware import Chip, find_chip
 
 
 class RocmPluginPlatform(GpuPlatform, RocmPlatform):
@@ -14,4 +12,4 @@ class RocmPluginPlatform(GpuPlatform, RocmPlatform):
 
     @classmethod
     def chip(cls) -> Chip:
-        return find_chip(rocm_architecture())
+        return find_chip(_GCN_ARCH)

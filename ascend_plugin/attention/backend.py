@@ -12,7 +12,7 @@ from vllm.v1.kv_cache_layout import KVCacheLayout
 from ascend_plugin.attention import limits
 from ascend_plugin.attention.conformance import ASCEND_PAGED, load_cases
 from ascend_plugin.attention.layer import PagedAttention, log_fallback
-from platform_plugins.attention.check import check_on_device
+from platform_plugins.attention.check import choose_checked
 from platform_plugins.attention.step_builder import AttentionStepBuilder
 from platform_plugins.kernels.attention_step import AttentionStep
 
@@ -52,7 +52,7 @@ class AscendAttentionImpl(AttentionImpl):
         if self.attention.objection:
             log_fallback(self.attention.objection)
         cases = load_cases(self.attention)
-        check_on_device(ASCEND_PAGED, head_size, num_heads, num_kv_heads, cases)
+        self.choice = choose_checked(self, ASCEND_PAGED, cases=cases)
 
     def forward(
         self,

@@ -1,8 +1,8 @@
 """vLLM's norm, rotary and SwiGLU layers, on the fused operators."""
 
 from ascend_plugin.layers import fused
-from platform_plugins.engine import fused_layers
-from platform_plugins.engine.fused_layers import Normed as Normed
+from platform_plugins.engine.platforms import fused_layers
+from platform_plugins.engine.platforms.fused_layers import Normed as Normed
 
 
 class AscendRMSNorm(fused_layers.FusedRMSNorm):

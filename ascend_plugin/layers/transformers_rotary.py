@@ -3,7 +3,7 @@
 from functools import partial
 
 from ascend_plugin.layers import fused
-from platform_plugins.engine import transformers_rotary as shared
+from platform_plugins.engine.platforms import transformers_rotary as shared
 
 
 class FusedRotation(shared.FusedRotation):

@@ -7,34 +7,22 @@ from vllm.v1.attention.backend import AttentionType
 
 from cpu_plugin.native import attention, library
 from cpu_plugin.native.conformance import NATIVE_PAGED
-from platform_plugins.attention.check import check_on_device
+from platform_plugins.attention.check import choose_checked
 from platform_plugins.attention.torch_backend import (
     TorchAttentionBackend,
     TorchAttentionImpl,
 )
-from platform_plugins.kernel_choice import log_choice
+from platform_plugins.kernel_choice import Choice
 from platform_plugins.kernels.attention_step import AttentionStep
+from platform_plugins.kernels.conformance.attention import TORCH_PAGED
 
 
 class NativeAttentionImpl(TorchAttentionImpl):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def choose_kernel(self) -> Choice:
         # vLLM does not say these when it asks for a backend.
-        features = {
-            "soft cap": self.logits_soft_cap,
-            "ALiBi": self.alibi_slopes is not None,
-            "16-bit sums": self.acc_dtype != torch.float32,
-        }
-        lacks = " and no ".join(name for name, used in features.items() if used)
-        self.fallback_kernel = TorchAttentionBackend.get_name() if lacks else None
-        if self.fallback_kernel:
-            log_choice(
-                "attention", self.fallback_kernel, f"NATIVE_PAGED has no {lacks}"
-            )
-        else:
-            check_on_device(
-                NATIVE_PAGED, self.head_size, self.num_heads, self.num_kv_heads
-            )
+        lacking = self.logits_soft_cap or self.alibi_slopes is not None
+        objections = {NATIVE_PAGED.name: "has no soft cap or ALiBi"} if lacking else {}
+        return choose_checked(self, NATIVE_PAGED, TORCH_PAGED, objections=objections)
 
     def attend_paged(
         self,
@@ -45,7 +33,7 @@ class NativeAttentionImpl(TorchAttentionImpl):
         step: AttentionStep,
         output: torch.Tensor,
     ) -> None:
-        if self.fallback_kernel:
+        if self.choice.kernel != NATIVE_PAGED.name:
             super().attend_paged(query, key, value, kv_cache, step, output)
             return
         layer = (self.num_heads, self.sliding_window)

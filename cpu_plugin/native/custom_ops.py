@@ -6,7 +6,7 @@ import torch
 from vllm.config import get_cached_compilation_config
 
 from cpu_plugin.native import fused, library
-from platform_plugins.engine import fused_layers, transformers_rotary
+from platform_plugins.engine.platforms import fused_layers, transformers_rotary
 from platform_plugins.kernel_choice import log_choice
 from platform_plugins.kernels.fused_layers import Pair
 

@@ -6,10 +6,8 @@ from pathlib import Path
 
 import torch
 
-from cpu_plugin.native.compiler import TYPES, BuildError, built, why_not
+from cpu_plugin.native.compiler import built, why_not
 from cpu_plugin.replay.tape import taped
-
-__all__ = ["BuildError", "Library", "build", "load", "why_unavailable"]
 
 
 class Library:
@@ -20,23 +18,6 @@ class Library:
         library.multiply.argtypes = [*[pointer] * 7, count, count, *[small] * 4]
         library.look_up.argtypes = [*[pointer] * 5, count]
         self.multiply_as, self.look_up = taped(library.multiply), taped(library.look_up)
-
-    def multiply(
-        self,
-        layout: int,
-        codes: int,
-        headers: int,
-        x: int,
-        out: int,
-        num_tokens: int,
-        expert_ids: int | None,
-        num_experts: int,
-        num_threads: int,
-    ) -> int:
-        """`multiply_as`, all in float32 and with no bias."""
-        pointers = (layout, codes, headers, x, None, out, expert_ids)
-        types = [TYPES[torch.float32]] * 3
-        return self.multiply_as(*pointers, num_tokens, num_experts, *types, num_threads)
 
 
 @functools.cache

@@ -1,53 +1,40 @@
-"""Tries an attention kernel on the real device before a model relies on it."""
+"""Tries an attention kernel on the real device before a layer relies on it."""
 
+from collections.abc import Mapping
 from functools import cache
+from typing import Any
 
 import torch
 from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_default_torch_dtype
 
+from platform_plugins.kernel_choice import Choice, choose
 from platform_plugins.kernels.conformance import check_attention
 from platform_plugins.kernels.conformance.attention import Implementation
 from platform_plugins.kernels.conformance.attention_cases import LOAD_CASES, Case
-from platform_plugins.log import get_logger
 
-logger = get_logger(__name__)
+_check_once = cache(check_attention)
 
 
-def check_on_device(
-    kernel: str | Implementation,
-    head_size: int,
-    num_heads: int,
-    num_kv_heads: int,
+def choose_checked(
+    impl: Any,
+    *kernels: Implementation,
+    objections: Mapping[str, str] = {},
     cases: tuple[Case, ...] = LOAD_CASES,
-) -> None:
+) -> Choice:
     """Call it while the model is being built, when the default dtype is the model's."""
-    _check(kernel, torch.get_default_dtype(), head_size, num_heads, num_kv_heads, cases)
+    by_name, dtype = {k.name: k for k in kernels}, torch.get_default_dtype()
 
+    def check(name: str) -> str | None:
+        with torch.device("cpu"), set_default_torch_dtype(torch.float32):
+            return _check_once(
+                by_name[name],
+                device=torch.device(current_platform.device_type),
+                dtype=dtype,
+                head_size=impl.head_size,
+                num_heads=impl.num_heads,
+                num_kv_heads=impl.num_kv_heads,
+                cases=cases,
+            )
 
-@cache
-def _check(
-    kernel: str | Implementation,
-    dtype: torch.dtype,
-    head_size: int,
-    num_heads: int,
-    num_kv_heads: int,
-    cases: tuple[Case, ...],
-) -> None:
-    with torch.device("cpu"), set_default_torch_dtype(torch.float32):
-        failure = check_attention(
-            kernel,
-            device=torch.device(current_platform.device_type),
-            dtype=dtype,
-            head_size=head_size,
-            num_heads=num_heads,
-            num_kv_heads=num_kv_heads,
-            cases=cases,
-        )
-    name = kernel if isinstance(kernel, str) else kernel.name
-    if failure:
-        raise RuntimeError(
-            f"The {name} attention kernel is wrong on this device: {failure}. Choose "
-            "another --attention-backend, and report `vllm-platform selftest`'s output."
-        )
-    logger.info("%s matches its reference on this device.", name)
+    return choose(f"heads of {impl.head_size}", by_name, objections.get, check)

@@ -3,13 +3,13 @@
 from typing import Any
 
 import torch
-from vllm.config import get_current_vllm_config
-from vllm.platforms import current_platform
 from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionType
 
-from platform_plugins.attention.check import check_on_device
+from platform_plugins.attention.check import choose_checked
 from platform_plugins.attention.step_builder import AttentionStepBuilder
+from platform_plugins.kernel_choice import Choice
 from platform_plugins.kernels.attention_step import AttentionStep
+from platform_plugins.kernels.conformance.attention import TORCH_PAGED
 from platform_plugins.kernels.encoder_attention import encoder_attention
 from platform_plugins.kernels.torch_attention import (
     paged_attention,
@@ -48,10 +48,10 @@ class TorchAttentionImpl(AttentionImpl):
         self.kv_sharing_target_layer_name = kv_sharing_target_layer_name
         self.sinks = sinks
         self.attn_type = attn_type
-        vllm_config = get_current_vllm_config()
-        in_fp32 = "attention" in current_platform.reductions(vllm_config)
-        self.acc_dtype = torch.float32 if in_fp32 else vllm_config.model_config.dtype
-        check_on_device("TORCH_PAGED", head_size, num_heads, num_kv_heads)
+        self.choice = self.choose_kernel()
+
+    def choose_kernel(self) -> Choice:
+        return choose_checked(self, TORCH_PAGED)
 
     def forward(
         self,
@@ -78,7 +78,6 @@ class TorchAttentionImpl(AttentionImpl):
                 self.sliding_window,
                 self.logits_soft_cap,
                 self.alibi_slopes,
-                self.acc_dtype,
             )
         else:
             self.attend_paged(query, key, value, kv_cache, attn_metadata, output)
@@ -106,7 +105,6 @@ class TorchAttentionImpl(AttentionImpl):
             self.logits_soft_cap,
             self.alibi_slopes,
             self.sinks,
-            self.acc_dtype,
         )
 
 

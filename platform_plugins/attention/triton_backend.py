@@ -14,7 +14,8 @@ from vllm.v1.attention.backends.triton_attn import (
     TritonAttentionMetadata,
 )
 
-from platform_plugins.attention.check import check_on_device
+from platform_plugins.attention.check import choose_checked
+from platform_plugins.kernels.conformance.attention import TRITON_PAGED
 from platform_plugins.kernels.triton_attention import paged_attention
 
 
@@ -24,9 +25,7 @@ class TritonPagedImpl(TritonAttentionImpl):
         # Only the cache is FP8: a quantized query would cost precision for no bytes.
         self.supports_quant_query_input = False
         if self.attn_type == AttentionType.DECODER:
-            check_on_device(
-                "TRITON_PAGED", self.head_size, self.num_heads, self.num_kv_heads
-            )
+            self.choice = choose_checked(self, TRITON_PAGED)
 
     def fused_output_quant_supported(self, quant_key: Any) -> bool:
         return False

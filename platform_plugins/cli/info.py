@@ -10,8 +10,13 @@ from typing import Any
 from platform_plugins import __version__
 from platform_plugins.cli import torch_probe
 from platform_plugins.engine.compat import installed_version
-from platform_plugins.engine.selection import Selection, detect, select
-from platform_plugins.guards.status import describe, why_off
+from platform_plugins.engine.platforms.selection import (
+    Selection,
+    detect,
+    select,
+    why_untouched,
+)
+from platform_plugins.guards.team import describe
 from platform_plugins.hardware import Hardware, Software, discover
 from platform_plugins.log import get_logger
 from platform_plugins.options import Options
@@ -69,7 +74,7 @@ def render(report: dict[str, Any]) -> str:
     if report["refused"]:
         verdict = "none, and vLLM will refuse to start"
     else:
-        verdict = report["selected"] or "none, so the guards are off"
+        verdict = report["selected"] or "none, so vLLM's own choice serves"
     lines = [
         f"Selected hardware: {verdict}",
         f"Why: {report['reason']}",
@@ -88,9 +93,9 @@ def render(report: dict[str, Any]) -> str:
 
 
 def _guards(selection: Selection) -> str:
-    if selection.hardware is None:
-        return f"all off ({selection.reason})"
-    return describe(Options(), why_off(Options(), {}))
+    if why := (selection.refused and selection.reason) or why_untouched():
+        return f"all off ({why})"
+    return describe(Options(), {})
 
 
 def _software(hardware: Hardware) -> Software:

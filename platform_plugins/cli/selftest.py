@@ -151,7 +151,7 @@ def _collect(device: "torch.device", notes: list[str]) -> list["Check"]:
     elif util.find_spec("vllm") is None:
         notes.append("Not checked: vLLM's own kernels, since it is not installed.")
     else:
-        from platform_plugins.engine import stock_attention
+        from platform_plugins.attention import stock as stock_attention
 
         try:
             checks += stock_attention.checks(device)
@@ -192,5 +192,6 @@ def _describe(device: "torch.device") -> dict[str, Any]:
         card = torch.get_device_module(device).get_device_properties(device)
         about = {"name": card.name, "memory_bytes": card.total_memory}
     if device.type == "cuda":
-        about |= asdict(chip_of(device))
+        chip = chip_of(device)
+        about |= {"family": chip.family, "num_cores": chip.num_cores}
     return {"versions": versions, "device": about}

@@ -16,7 +16,7 @@ def installed_version(distribution: str) -> str | None:
 
 
 def unsupported_vllm() -> str | None:
-    """Why the installed vLLM cannot be used, or None if it can."""
+    """Why the installed vLLM is not one that we have tested, or None if it is."""
     supported = " and ".join("{}.{}.x".format(*r) for r in SUPPORTED_VLLM)
     found = installed_version("vllm")
     if found is None:
@@ -26,11 +26,9 @@ def unsupported_vllm() -> str | None:
     return None
 
 
-def rocm_architecture() -> str:
-    """vLLM keeps the gfx name private, and asking torch would initialise the card."""
-    from vllm.platforms.rocm import _GCN_ARCH
-
-    return str(_GCN_ARCH)
+def is_newer_vllm() -> bool:
+    found = installed_version("vllm")
+    return found is not None and Version(found).release[:2] > SUPPORTED_VLLM[-1]
 
 
 def held_prompt_embeds(state: Any) -> dict[str, Any]:

@@ -6,8 +6,9 @@ Neither imports more of vLLM than it must until the version has been checked.
 import multiprocessing
 from functools import cache
 
-from platform_plugins import envs
-from platform_plugins.engine.selection import select
+from platform_plugins import envs, reliance
+from platform_plugins.engine.compat import unsupported_vllm
+from platform_plugins.engine.platforms.selection import select, why_untouched
 from platform_plugins.log import get_logger
 
 logger = get_logger(__name__)
@@ -18,35 +19,26 @@ def select_platform() -> str | None:
     selection = select()
     if selection.refused:
         # vLLM would log an exception raised here, and then serve anyway.
-        return "platform_plugins.engine.refusal.RefusingPlatform"
+        return "platform_plugins.engine.platforms.refusal.RefusingPlatform"
     return selection.hardware.platform if selection.hardware else None
 
 
 @cache
 def activate() -> None:
-    """The `vllm.general_plugins` entry."""
+    """The `vllm.general_plugins` entry. It is the same on every platform."""
     import vllm.envs
-    from vllm.platforms import current_platform
 
     vllm.envs.environment_variables.update(envs.VARIABLES)
-    selection = select()
-    if selection.refused:
+    if select().refused:
         return
-    if selection.hardware is None:
-        _warn_guards_off(selection.reason)
+    if why := why_untouched() or reliance.broken("core"):
+        _warn("leaves vLLM untouched, so the guards are off: %s.", why)
         return
-
-    from platform_plugins.engine.platform import PluginPlatform
-
-    if isinstance(current_platform, PluginPlatform):
-        current_platform.activate()
-    else:
-        _warn_guards_off(f"{type(current_platform).__name__} is not a PluginPlatform")
+    if why := unsupported_vllm():
+        _warn("uses only the parts whose needs still hold: %s.", why)
+    reliance.start("core", "platform_plugins.engine.guarding:start")
 
 
-def _warn_guards_off(reason: str) -> None:
+def _warn(message: str, why: str) -> None:
     if multiprocessing.parent_process() is None:  # once, not once for each worker
-        logger.warning(
-            "vllm-platform-plugins leaves vLLM untouched, so the guards are off: %s.",
-            reason,
-        )
+        logger.warning(f"vllm-platform-plugins {message}", why)

@@ -1,1 +1,11 @@
-"""What the guards decide. `engine` connects them to vLLM."""
+"""The guards, in the order in which their parts are called."""
+
+from platform_plugins.guards import headroom, preflight, recovery, runaway, sentinel
+
+GUARDS = [
+    preflight.GUARD,
+    headroom.GUARD,
+    sentinel.GUARD,
+    recovery.GUARD,
+    runaway.GUARD,
+]

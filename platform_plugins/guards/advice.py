@@ -6,7 +6,8 @@ import torch
 from vllm.config import VllmConfig
 from vllm.platforms import current_platform
 
-from platform_plugins.options import read_options
+from platform_plugins.host import host
+from platform_plugins.options import options_of
 
 DAMAGED_WEIGHTS = (
     "That points to damaged or lost weights: check the checkpoint's files against "
@@ -23,7 +24,7 @@ def for_overflow(config: VllmConfig, why_no_headroom: str | None = None) -> str:
         return DAMAGED_WEIGHTS
     cures = [f"serve with --dtype {name}" for name in _wider_dtypes(config)[:1]]
     cures += _fp32_sums(config, "attention", "gemm", "allreduce")
-    if not read_options(config.additional_config).headroom:
+    if not options_of(config).headroom:
         cures, why_no_headroom = ["remove --no-headroom", *cures], None
     why = f" Headroom cannot help: {why_no_headroom}." if why_no_headroom else ""
     return _sentence("That is an overflow of float16", cures) + why
@@ -47,7 +48,7 @@ def for_head(config: VllmConfig) -> str:
 
 def untraced(config: VllmConfig) -> str:
     cures = []
-    if not read_options(config.additional_config).recovery:
+    if not options_of(config).recovery:
         cures.append("remove --no-recovery, to have the layer found")
     if config.model_config.dtype != torch.float16:
         return _sentence(
@@ -71,8 +72,8 @@ def _wider_dtypes(config: VllmConfig) -> list[str]:
 def _fp32_sums(config: VllmConfig, *names: str) -> list[str]:
     if config.model_config.dtype == torch.float32:
         return []
-    on = current_platform.reductions(config)
-    offered = set(current_platform.hardware().fp32_reductions)
+    on = host().reductions(config)
+    offered = set(host().hardware().fp32_reductions)
     if config.parallel_config.tensor_parallel_size == 1:
         offered -= {"allreduce"}
     off = [name for name in names if name in offered and name not in on]

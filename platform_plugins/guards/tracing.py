@@ -12,6 +12,7 @@ from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
 
+from platform_plugins.kernel_choice import choice_of
 from platform_plugins.kernels.maxima import row_maxima
 from platform_plugins.mixing import replaced
 
@@ -39,13 +40,7 @@ class Layer:
 
     @property
     def kernel(self) -> str:
-        if self.kind is Kind.ATTENTION:
-            fallback = getattr(self.module.impl, "fallback_kernel", None)
-            return str(fallback or self.module.attn_backend.get_name())
-        if (packed := getattr(self.base, "packed", None)) is not None:
-            return type(packed.parts[0].gemm).__name__
-        method = getattr(self.base, "quant_method", self.base)
-        return type(getattr(method, "kernel", method)).__name__
+        return choice_of(self.base).kernel
 
 
 @dataclass

@@ -2,40 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import cache
 
 import torch
 
-_INSTINCT = ("gfx90a", "gfx942", "gfx950")
-# Chips with the registers, shared memory and matrix units of one in the tables.
-_RELATIVES = {
-    "sm_87": "sm_86",
-    "sm_10": "sm_100",
-    "sm_11": "sm_100",
-    "sm_12": "sm_120",
-    "gfx103": "gfx1030",
-    "gfx110": "gfx1100",
-    "gfx115": "gfx1151",
-} | dict.fromkeys(_INSTINCT, "instinct")
+from platform_plugins.hardware import Chip, find_chip
 
-
-@dataclass(frozen=True)
-class Chip:
-    family: str
-    """A key of the tables: "sm_90", "gfx1100", "instinct". They may lack it."""
-    num_cores: int
-    """Streaming multiprocessors, or compute units."""
-
-
-UNKNOWN = Chip("unknown", 8)
+UNKNOWN = Chip("unknown")
 _simulated: Chip | None = None
-
-
-def family_of(architecture: str) -> str:
-    """The family of "sm_103", or of "gfx942:sramecc+:xnack-"."""
-    name = architecture.partition(":")[0]
-    return _RELATIVES.get(name) or _RELATIVES.get(name[:-1], name)
 
 
 def chip_of(device: torch.device) -> Chip:
@@ -61,4 +36,4 @@ def assume_chip(chip: Chip) -> Iterator[None]:
 def _ask(index: int) -> Chip:
     card = torch.cuda.get_device_properties(index)
     name = card.gcnArchName if torch.version.hip else f"sm_{card.major}{card.minor}"
-    return Chip(family_of(name), card.multi_processor_count)
+    return replace(find_chip(name), num_cores=card.multi_processor_count)

@@ -20,7 +20,6 @@ def encoder_attention(
     sliding_window: int | None = None,
     soft_cap: float | None = None,
     alibi_slopes: torch.Tensor | None = None,
-    acc_dtype: torch.dtype = torch.float32,
 ) -> None:
     """All four tensors are [num_tokens, heads, head_size]. Requests of equal length
     share a matmul. Nothing is padded, so one request's NaN cannot reach another."""
@@ -32,11 +31,11 @@ def encoder_attention(
     for length, starts in by_length.items():
         positions = torch.arange(length, device=device)
         rows = torch.tensor(starts).to(device)[:, None] + positions
-        keys, values = key[rows].to(acc_dtype), value[rows].to(acc_dtype)
+        keys, values = key[rows].float(), value[rows].float()
         step = max(1, _TILE_ELEMENTS // (rows.numel() * num_heads))
         for first in range(0, length, step):
             tile = rows[:, first : first + step]
-            queries = query[tile].to(acc_dtype).unflatten(2, (num_kv_heads, -1))
+            queries = query[tile].float().unflatten(2, (num_kv_heads, -1))
             scores = torch.einsum("bqhgd,bkhd->bhgqk", queries, keys) * scale
             if soft_cap:
                 scores = (scores / soft_cap).tanh() * soft_cap

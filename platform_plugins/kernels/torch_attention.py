@@ -151,7 +151,6 @@ def paged_attention(
     soft_cap: float | None = None,
     alibi_slopes: torch.Tensor | None = None,
     sinks: torch.Tensor | None = None,
-    acc_dtype: torch.dtype = torch.float32,
     value_cache: torch.Tensor | None = None,
 ) -> None:
     """query, output: [num_tokens, num_heads, head_size]. Others: [num_heads]."""
@@ -165,17 +164,15 @@ def paged_attention(
         by_head = (num_spans, num_kv_heads, num_heads // num_kv_heads, num_queries, -1)
 
         # Raw scores can pass 65504 with every input well inside float16's range.
-        entries = cache.index_select(0, tile.cache_rows).to(acc_dtype)
+        entries = cache.index_select(0, tile.cache_rows).float()
         entries = entries.view(batch, -1, cache.shape[1])
         if value_cache is None:
             keys, values = entries.split(head_size, dim=-1)
         else:
             values = _as_rows(value_cache).index_select(0, tile.cache_rows)
-            values = values.to(acc_dtype).view_as(entries)[..., :head_size]
+            values = values.float().view_as(entries)[..., :head_size]
             keys = entries[..., :head_size]
-        queries = (
-            query[tile.tokens].to(acc_dtype).view(num_spans, num_queries, num_heads, -1)
-        )
+        queries = query[tile.tokens].float().view(num_spans, num_queries, num_heads, -1)
         queries = queries.transpose(1, 2).reshape(batch, -1, head_size)
         scores = torch.bmm(queries, keys.transpose(1, 2)).mul_(scale)
 

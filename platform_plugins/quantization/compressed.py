@@ -11,8 +11,8 @@ from vllm.model_executor.layers.quantization.compressed_tensors import (
     compressed_tensors,
 )
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
-from vllm.platforms import current_platform
 
+from platform_plugins.host import host
 from platform_plugins.kernels.quantized.weight import PackedWeight
 from platform_plugins.quantization.experts import projection_names
 from platform_plugins.quantization.format import CheckpointError
@@ -70,17 +70,14 @@ class CompressedConfig(compressed_tensors.CompressedTensorsConfig):
     def get_quant_method(self, layer: Any, prefix: str) -> Any:
         scheme = self._scheme_of(layer, prefix)
         if scheme is None:
-            if (
-                isinstance(layer, RoutedExperts)
-                and not current_platform.has_stock_gemms
-            ):
+            if isinstance(layer, RoutedExperts) and not host().has_stock_gemms:
                 return None
             return super().get_quant_method(layer, prefix)
         if unsupported := self._unsupported(scheme):
-            if current_platform.has_stock_gemms and not self.act_order:
+            if host().has_stock_gemms and not self.act_order:
                 return super().get_quant_method(layer, prefix)
             raise CheckpointError(
-                f"Cannot serve {prefix} on {current_platform.hardware().name}: it has "
+                f"Cannot serve {prefix} on {host().hardware().name}: it has "
                 f"{unsupported}. compressed-tensors W4A16 and W8A16 would work."
             )
         weights = scheme["weights"]

@@ -13,6 +13,7 @@ from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
     UnquantizedFusedMoEMethod,
 )
 
+from platform_plugins.host import host
 from platform_plugins.kernels.quantized.weight import PackedWeight, stack_experts
 from platform_plugins.quantization.collector import (
     Collector,
@@ -56,7 +57,7 @@ class PackedExpertsMethod(FusedMoEMethodBase):
         FusedMoEMethodBase.__init__(self, moe)
         if isinstance(formats, WeightFormat):
             formats = dict.fromkeys((GATE, UP, DOWN), formats)
-        self._formats = formats
+        self._formats, self._as_result = formats, host().experts_result
 
     def create_weights(
         self,
@@ -164,7 +165,7 @@ class PackedExpertsMethod(FusedMoEMethodBase):
         hidden = _ACTIVATIONS[layer.activation.value](gate) * up
         outputs = layer.packed_down.forward_experts(hidden, expert_ids)
         outputs = outputs.view(num_tokens, top_k, self._hidden_size)
-        return (outputs * weights).sum(dim=1).to(x.dtype)
+        return self._as_result((outputs * weights).sum(dim=1).to(x.dtype))
 
 
 class FloatExpertsMethod(PackedExpertsMethod, UnquantizedFusedMoEMethod):

@@ -15,8 +15,8 @@ from vllm.model_executor.layers.quantization.utils.gptq_utils import (
 )
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.models.utils import WeightsMapper
-from vllm.platforms import current_platform
 
+from platform_plugins.host import host
 from platform_plugins.kernels.quantized.weight import PackedWeight
 from platform_plugins.quantization.experts import projection_names
 from platform_plugins.quantization.format import FloatFormat, WeightFormat
@@ -91,7 +91,7 @@ class GptqConfig(AutoGPTQConfig):
 
     def get_checkpoint_weight_mapper(self) -> WeightsMapper:
         # vLLM's drops every g_idx, and its own layers have no place for one.
-        if self.beyond_vllm or not current_platform.has_stock_gemms:
+        if self.beyond_vllm or not host().has_stock_gemms:
             return WeightsMapper()
         return super().get_checkpoint_weight_mapper()
 

@@ -5,13 +5,14 @@ from dataclasses import replace
 
 import torch
 from vllm.config import get_current_vllm_config
-from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_default_torch_dtype
 
-from platform_plugins.kernel_choice import choose_kernel
+from platform_plugins.host import host
+from platform_plugins.kernel_choice import choose_declared
 from platform_plugins.kernels.quantized.gemm import QuantizedGemm
+from platform_plugins.kernels.quantized.portable import PortableGemm
 from platform_plugins.kernels.quantized.weight import PackedWeight, join_rows
-from platform_plugins.options import read_options
+from platform_plugins.options import options_of
 
 _verdicts: dict[object, str | None] = {}
 
@@ -36,7 +37,14 @@ class Part(torch.nn.Module):
             self.register_buffer("input_order", weight.input_order, persistent=False)
         weight = replace(weight, input_order=None)
         self.num_experts, self.device = weight.num_experts, weight.data.device
-        attach(self, "gemm", _choose(weight, dtype)(weight, dtype))
+        self.choice, gemm = choose_declared(
+            f"{weight.encoding.name} weights",
+            host().hardware().quantized_gemms,
+            options_of(get_current_vllm_config()).gemm_kernel,
+            lambda gemm: gemm.objection(weight, dtype),
+            lambda gemm: _check_once(gemm, weight, dtype),
+        )
+        attach(self, "gemm", gemm(weight, dtype))
 
     def forward(
         self, x: torch.Tensor, bias: torch.Tensor | None, out_dtype: torch.dtype | None
@@ -95,18 +103,6 @@ def _side_by_side(outputs: list[torch.Tensor]) -> torch.Tensor:
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=-1)
 
 
-def _choose(weight: PackedWeight, dtype: torch.dtype) -> type[QuantizedGemm]:
-    def objection(gemm: type[QuantizedGemm]) -> str | None:
-        return gemm.objection(weight, dtype) or _check_once(gemm, weight, dtype)
-
-    return choose_kernel(
-        f"{weight.encoding.name} weights",
-        current_platform.hardware().quantized_gemms,
-        read_options(get_current_vllm_config().additional_config).gemm_kernel,
-        objection,
-    ).load()
-
-
 def _check_once(
     gemm: type[QuantizedGemm], weight: PackedWeight, dtype: torch.dtype
 ) -> str | None:
@@ -114,12 +110,13 @@ def _check_once(
 
     kind = (gemm, dtype, weight.encoding, weight.group_size, weight.zeros is None)
     checks: dict[object, Callable[..., str | None]] = {kind: check_gemm}
-    if weight.data.device.type != "cpu" and not weight.num_experts:
+    # The portable kernel is that check's reference.
+    if not (weight.data.is_cpu or weight.num_experts or gemm is PortableGemm):
         checks[kind, tuple(weight.data.shape)] = check_layer
     for key, check in checks.items():
         if key not in _verdicts:
             with torch.device("cpu"), set_default_torch_dtype(torch.float32):
                 _verdicts[key] = check(gemm, weight, dtype)
         if failure := _verdicts[key]:
-            return f"is wrong on this device ({failure})"
+            return failure
     return None

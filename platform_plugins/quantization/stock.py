@@ -16,12 +16,11 @@ from vllm.model_executor.kernels.linear import (
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
-from vllm.platforms import current_platform
 from vllm.scalar_type import scalar_types
-from vllm.utils.import_utils import has_humming
 
+from platform_plugins.host import host
 from platform_plugins.kernel_choice import log_choice
-from platform_plugins.options import read_options
+from platform_plugins.options import options_of
 from platform_plugins.quantization.embedding import PackedEmbeddingMethod
 from platform_plugins.quantization.experts import DOWN, GATE, UP, PackedExpertsMethod
 from platform_plugins.quantization.format import WeightFormat
@@ -31,38 +30,31 @@ from platform_plugins.quantization.linear import PackedLinearMethod
 
 def closing_holes() -> bool:
     """False where the user wants vLLM's choice as it is, 16-bit sums and all."""
-    reductions = current_platform.reductions(get_current_vllm_config())
+    reductions = host().reductions(get_current_vllm_config())
     return "gemm" in reductions and not vllm.envs.VLLM_BATCH_INVARIANT
 
 
 def why_not_stock(layer: Any, weight_format: IntegerFormat) -> str | None:
     config = get_current_vllm_config()
-    if not current_platform.has_stock_gemms:
+    if not host().has_stock_gemms:
         return "vLLM has no kernels for this hardware"
-    requested = read_options(config.additional_config).gemm_kernel
-    if requested in [
-        kernel.name for kernel in current_platform.hardware().quantized_gemms
-    ]:
+    requested = options_of(config).gemm_kernel
+    if requested in [kernel.name for kernel in host().hardware().quantized_gemms]:
         return "--gemm-kernel asks for ours"
     if config.model_config.dtype == torch.float32:
         return "vLLM's kernels do not take float32"
     is_head = isinstance(layer, VocabParallelEmbedding)
-    if is_head and "logits" in current_platform.reductions(config):
+    if is_head and "logits" in host().reductions(config):
         return "vLLM's kernels give no float32 logits"
     if is_head or not closing_holes():  # a head has no sizes yet
         return None
-    chip = current_platform.chip()
     if isinstance(layer, RoutedExperts):
-        # Of vLLM's other expert kernels only Humming reads every layout, in groups.
-        has_other = has_humming() and weight_format.group_size != -1
-        if chip.is_narrow("MarlinExperts") and not has_other:
-            return "Marlin sums in 16 bits here"
-        return None
+        return host().why_not_stock_experts(weight_format.group_size)
     try:
         kernel = choose_mp_linear_kernel(describe_layer(layer, weight_format)).__name__
     except ValueError:
         return "none of vLLM's kernels takes this shape"
-    if chip.is_narrow(kernel):
+    if host().chip().is_narrow(kernel):
         return f"{kernel} sums in 16 bits here"
     log_choice(
         f"int{weight_format.bits} weights",

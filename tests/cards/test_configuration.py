@@ -120,7 +120,6 @@ def test_the_configuration_differs_only_where_we_mean_it_to(resolve, card):
             key
             for key in with_us | without
             if with_us.get(key) != without.get(key)
-            and not key.startswith("additional_config.platform_plugins.")
             and key != "instance_id"
             and "port" not in key.replace("support", "")
         }

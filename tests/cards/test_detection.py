@@ -5,11 +5,10 @@ import torch
 import vllm.platforms
 
 from cuda_plugin import detection as nvidia
-from cuda_plugin.chips import find_chip as find_nvidia_chip
 from platform_plugins import pci
-from platform_plugins.engine.selection import select
+from platform_plugins.engine.platforms.selection import select
+from platform_plugins.hardware import find_chip
 from rocm_plugin import detection as amd
-from rocm_plugin.chips import find_chip as find_amd_chip
 
 
 @pytest.fixture
@@ -88,8 +87,9 @@ def test_the_vendors_other_devices_are_not_cards(machine):
 
 
 def test_unlisted_chips_still_get_a_row():
-    assert find_nvidia_chip(87).name == "sm_86"
-    assert find_nvidia_chip(120).name == "sm_100+"
-    assert not find_nvidia_chip(70).bfloat16
-    assert find_amd_chip("gfx942:sramecc+:xnack-").cards == "Instinct MI300"
-    assert not find_amd_chip("gfx1031").bfloat16
+    assert find_chip("sm_87").family == "sm_86"
+    assert find_chip("sm_130").gemm_order == find_chip("sm_120").gemm_order != ()
+    assert (find_chip("sm_70").family, find_chip("sm_70").bfloat16) == ("sm_70", False)
+    assert "MI300" in find_chip("gfx942:sramecc+:xnack-").cards
+    assert not find_chip("gfx1010").bfloat16
+    assert find_chip("gfx1250").is_narrow("ROCM_ATTN")

@@ -117,9 +117,10 @@ class TestFailedRequests:
     def test_so_is_one_of_the_stream_and_the_cache_is_kept(self, server):
         name = "model.layers.1.mlp.down_proj"
         server.probe("corrupt_layer", name=name, times=99, value="inf")
-        with pytest.raises(openai.InternalServerError, match="divided by 16384"):
+        with pytest.raises(openai.InternalServerError, match="Headroom cannot help"):
             server.complete([7, 8, 9])
         server.probe("repair")
+        assert '{"stream": ' in server.log
         hits = server.metric("vllm:prefix_cache_hits_total")
         server.complete(BYSTANDERS[2])
         assert server.metric("vllm:prefix_cache_hits_total") == hits + 80

@@ -11,7 +11,7 @@ import pytest
 from ascend_plugin import detection, software
 from ascend_plugin.startup import check_device
 from platform_plugins import pci
-from platform_plugins.engine.selection import select
+from platform_plugins.engine.platforms.selection import select
 from platform_plugins.hardware import Presence
 from tests.support.commands import fake_distribution, run
 

@@ -11,7 +11,8 @@ import openai
 import pytest
 from packaging.requirements import Requirement
 
-from tests.support.commands import fake_distribution, run
+from platform_plugins import api
+from tests.support.commands import fake_distribution, run, vllm_with_a_name_changed
 from tests.support.models import TRAP_TOKEN, random_prompt
 from tests.support.oracle import assert_greedy
 from tests.support.server import REPOSITORY, Server, startup_error
@@ -82,34 +83,38 @@ def test_misspelt_hardware_is_refused():
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(
-    "reason",
-    [
-        "VLLM_PLATFORM_HARDWARE is none",
-        "vLLM 0.99.0 is installed",
-        "the platform plugin 'other' claims this machine",
-        "VLLM_TARGET_DEVICE=cpu",
-    ],
-)
+@pytest.mark.parametrize("reason", ["HARDWARE is none", "vLLM 0.34.0 is installed"])
 def test_standing_aside_leaves_vllm_untouched_with_one_warning(tmp_path, reason):
     env = {"PYTHONPATH": tmp_path}
     if "is none" in reason:
         env["VLLM_PLATFORM_HARDWARE"] = "none"
-    elif "0.99.0" in reason:
-        fake_distribution(tmp_path, "vllm", "0.99.0")
-    elif "other" in reason:
-        entry = "[vllm.platform_plugins]\nother = other:detect\n"
-        fake_distribution(tmp_path, "other", "1", entry)
-        code = "def detect(): return 'vllm.platforms.interface.UnspecifiedPlatform'"
-        (tmp_path / "other.py").write_text(code)
     else:
-        env["VLLM_TARGET_DEVICE"] = "cpu"
+        fake_distribution(tmp_path, "vllm", "0.34.0")
     result = run("python", "-c", IS_VLLM_UNTOUCHED, **env)
     output = result.stdout + result.stderr
     assert "platform vllm.platforms." in output
     assert "patched False" in output
     assert output.count("the guards are off") == 1
     assert reason in output
+
+
+@pytest.mark.full
+def test_the_guards_start_on_the_platform_that_vllm_was_told_to_take():
+    output = run("python", "-c", IS_VLLM_UNTOUCHED, VLLM_TARGET_DEVICE="cpu").stdout
+    assert "platform vllm.platforms.cpu" in output
+    assert "patched True" in output
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("renamed", ["_no_such_name", "_validate_triton"])
+def test_on_a_newer_vllm_our_platform_stays_if_its_needs_hold(tmp_path, renamed):
+    fake_distribution(tmp_path, "vllm", "0.99.0")
+    vllm_with_a_name_changed(tmp_path, "v1/worker/gpu_worker.py", renamed)
+    result = run("python", "-c", IS_VLLM_UNTOUCHED, PYTHONPATH=tmp_path)
+    output = result.stdout + result.stderr
+    assert ("platform cpu_plugin" in output) == (renamed == "_no_such_name")
+    assert "patched True" in output
+    assert output.count("vLLM 0.99.0 is installed") == 1
 
 
 def test_the_cpu_yields_to_a_platform_of_vllms_own(tmp_path):
@@ -134,3 +139,9 @@ def test_the_base_package_cannot_replace_vllm_or_torch():
         "packaging",
         "pydantic",
     }
+
+
+def test_every_name_of_the_api_exists():
+    assert all(getattr(api, name) for name in api.__all__)
+    manual = (REPOSITORY / "docs/adding-hardware.md").read_text()
+    assert not [name for name in api.__all__ if name not in manual]

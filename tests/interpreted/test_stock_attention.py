@@ -8,7 +8,7 @@ import torch
 import vllm
 from vllm.v1.attention.backends import fa_utils
 
-from platform_plugins.engine import stock_attention
+from platform_plugins.attention import stock as stock_attention
 from platform_plugins.kernels.conformance.attention import make_check
 from platform_plugins.kernels.conformance.attention_cases import Case
 from platform_plugins.kernels.conformance.attention_inputs import build

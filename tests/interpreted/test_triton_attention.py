@@ -8,7 +8,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from platform_plugins.kernels.chips import Chip, assume_chip
+from platform_plugins.hardware import Chip
+from platform_plugins.kernels.chips import assume_chip
 from platform_plugins.kernels.conformance import attention, check_attention
 from platform_plugins.kernels.conformance.attention import TRITON_PAGED, make_check
 from platform_plugins.kernels.conformance.attention_cases import CASES, Case
@@ -188,7 +189,7 @@ def test_it_traces_as_one_graph():
 
 def test_the_check_at_load_passes():
     layer = {"head_size": 64, "num_heads": 3, "num_kv_heads": 1}
-    why = check_attention("TRITON_PAGED", device="cpu", dtype=torch.bfloat16, **layer)
+    why = check_attention(TRITON_PAGED, device="cpu", dtype=torch.bfloat16, **layer)
     assert why is None
 
 

@@ -5,7 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from platform_plugins.kernels.chips import Chip, assume_chip
+from platform_plugins.hardware import Chip
+from platform_plugins.kernels.chips import assume_chip
 from platform_plugins.kernels.conformance import check_gemm, check_layer
 from platform_plugins.kernels.conformance.gemm import make_check
 from platform_plugins.kernels.conformance.gemm_cases import CASES, Case

@@ -8,8 +8,9 @@ import torch
 
 from platform_plugins.cli.main import main
 from platform_plugins.cli.tune import tune, undo
+from platform_plugins.hardware import Chip
 from platform_plugins.kernels import tuned
-from platform_plugins.kernels.chips import Chip, assume_chip
+from platform_plugins.kernels.chips import assume_chip
 from platform_plugins.kernels.conformance import timing
 from platform_plugins.kernels.quantized.triton_gemm import kernels
 from platform_plugins.kernels.quantized.triton_gemm.settings import tiling_for

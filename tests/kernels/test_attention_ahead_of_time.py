@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from platform_plugins.kernels.chips import family_of
+from platform_plugins.hardware import find_chip
 from platform_plugins.kernels.conformance.attention_cases import Case
 from platform_plugins.kernels.conformance.attention_inputs import build
 from platform_plugins.kernels.triton_attention import paged_attention, settings
@@ -62,7 +62,7 @@ def test_float32(architecture):
 
 
 def test_every_row_of_the_table_has_a_target():
-    assert {family_of(name) for name in TARGETS} == set(settings.TABLE)
+    assert {find_chip(name).family for name in TARGETS} == set(settings.TABLE)
 
 
 @pytest.mark.parametrize(
@@ -76,5 +76,5 @@ def test_every_row_of_the_table_has_a_target():
     ],
 )
 def test_relatives_share_settings(architecture, family):
-    assert family_of(architecture) == family
+    assert find_chip(architecture).family == family
     assert settings.tilings_for(family, 80, False)

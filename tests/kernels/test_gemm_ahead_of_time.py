@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from platform_plugins.kernels.chips import family_of
+from platform_plugins.hardware import find_chip
 from platform_plugins.kernels.quantized.samples import random_weight
 from platform_plugins.kernels.quantized.triton_gemm import TritonGemm, settings
 from tests.support import ahead_of_time
@@ -41,7 +41,9 @@ def test_int4_decode_and_prefill(architecture):
 @pytest.mark.full
 @pytest.mark.parametrize("architecture", MAIN)
 def test_every_tiling(architecture):
-    counts = [tiling.tokens for tiling in settings.TABLE[family_of(architecture)]]
+    counts = [
+        tiling.tokens for tiling in settings.TABLE[find_chip(architecture).family]
+    ]
     check(architecture, "int4", torch.float16, counts)
 
 
@@ -93,4 +95,4 @@ def test_a_new_token_count_compiles_nothing_new():
 
 
 def test_every_row_of_the_table_has_a_target():
-    assert {family_of(name) for name in TARGETS} == set(settings.TABLE)
+    assert {find_chip(name).family for name in TARGETS} == set(settings.TABLE)

@@ -36,7 +36,7 @@ def test_the_check_at_load_ignores_the_defaults_that_loading_sets():
     torch.set_default_dtype(torch.float16)
     try:
         with torch.device("meta"):
-            why = check_attention("TORCH_PAGED", dtype=torch.float16, **LAYER)
+            why = check_attention(TORCH_PAGED, dtype=torch.float16, **LAYER)
     finally:
         torch.set_default_dtype(torch.float32)
     assert why is None
@@ -47,4 +47,4 @@ def test_the_check_at_load_says_why_it_failed(monkeypatch):
         output.fill_(torch.nan)
 
     monkeypatch.setattr(torch_attention, "paged_attention", broken)
-    assert "are NaN" in check_attention("TORCH_PAGED", dtype=torch.float16, **LAYER)
+    assert "are NaN" in check_attention(TORCH_PAGED, dtype=torch.float16, **LAYER)

@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from platform_plugins.engine.compat import SUPPORTED_VLLM
-from platform_plugins.engine.metrics import METRICS
+from platform_plugins.engine.guarding.metrics import counters
 from tests.support.server import REPOSITORY
 
 HARDWARE = {path.name.removesuffix("_plugin") for path in REPOSITORY.glob("*_plugin")}
@@ -116,10 +116,10 @@ def test_the_alerts_fire_when_they_should():
 def test_the_dashboard_shows_every_counter(tmp_path):
     dashboard = json.loads((REPOSITORY / "monitoring/dashboard.json").read_text())
     queries = [t["expr"] for panel in dashboard["panels"] for t in panel["targets"]]
-    counters = {f"{metric.name}_total" for metric in METRICS}
-    assert set(re.findall(r"vllm:\w+", " ".join(queries))) == counters
+    names = {f"{metric.name}_total" for metric in counters()}
+    assert set(re.findall(r"vllm:\w+", " ".join(queries))) == names
     alerts = (REPOSITORY / "monitoring/alerts.yml").read_text()
-    assert set(re.findall(r"vllm:\w+", alerts)) <= counters | {"vllm:guard_enabled"}
+    assert set(re.findall(r"vllm:\w+", alerts)) <= names | {"vllm:guard_enabled"}
     rules = [
         {"record": f"q{i}", "expr": q.replace("$__rate_interval", "5m")}
         for i, q in enumerate(queries)

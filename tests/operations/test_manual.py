@@ -7,8 +7,8 @@ import re
 import pytest
 
 from platform_plugins import envs
-from platform_plugins.engine.flags import add_flags
-from platform_plugins.engine.metrics import METRICS
+from platform_plugins.engine.guarding.flags import add_flags
+from platform_plugins.engine.guarding.metrics import counters
 from platform_plugins.options import Options
 from tests.support.server import REPOSITORY
 
@@ -43,9 +43,9 @@ def test_every_variable():
 
 
 def test_every_counter_and_cause():
-    assert set(table("Metrics")) == {f"{metric.name}_total" for metric in METRICS}
+    assert set(table("Metrics")) == {f"{metric.name}_total" for metric in counters()}
     page = (REPOSITORY / "docs/options.md").read_text()
-    assert all(f"`{cause}`" in page for metric in METRICS for cause in metric.causes)
+    assert all(f"`{cause}`" in page for metric in counters() for cause in metric.causes)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -8,9 +8,11 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
+import partial_json_parser
 import pytest
 import regex
 import torch
+from transformers import AutoModelForCausalLM
 
 from tests.support import multimodal, overflows
 from tests.support.machines import SMALL, full, is_interpreted, on
@@ -47,9 +49,12 @@ class TestQwen2WithATiedHead:
         return overflows.overflowing(checkpoints, "qwen2", edit, rope_theta=1e12)
 
     @on("nvidia", quick=False)
-    @pytest.mark.parametrize("flags", [(), ("--attention-reduce-in-fp32",)])
-    def test_scores_beyond_float16(self, model, card, flags):
-        with Server(model, *HALF, *flags, card=card) as server:
+    def test_scores_beyond_float16(self, model, card):
+        narrow = AutoModelForCausalLM.from_pretrained(
+            model, dtype=torch.float16, attn_implementation="eager"
+        )
+        assert narrow(torch.tensor([random_prompt(12, seed=0)])).logits.isnan().any()
+        with Server(model, *HALF, card=card) as server:
             choice = server.complete(random_prompt(12, seed=0), 4, logprobs=0)
         assert_greedy(model, choice, "float16")
 
@@ -62,10 +67,14 @@ class TestQwen2WithATiedHead:
         assert "lacks lm_head.weight" in startup_error(untied, *HALF, card=card)
 
 
-@on("nvidia", quick=False)
-def test_llama_3_under_a_regex_for_a_yaml_list(checkpoints, card):
+@pytest.mark.parametrize(
+    ("card", "limit", "ending"),
+    # At a token a second, a simulated card shows only that the regex is obeyed.
+    [(None, 1024, "repetition"), ("t4", 20, "length")],
+)
+@full
+def test_llama_3_under_a_regex_for_a_yaml_list(checkpoints, card, limit, ending):
     pattern = r'(- "[^"\n]*"\n)+'
-    limit = 20 if is_interpreted(card) else 1024
     rope = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0}
     rope |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
     rope |= {"original_max_position_embeddings": 256}
@@ -92,7 +101,7 @@ def test_llama_3_under_a_regex_for_a_yaml_list(checkpoints, card):
             assert 0 < len(choice.token_ids) <= limit
             assert regex.fullmatch(pattern, choice.text, partial=True)
         assert server.healthy()
-    assert choice.finish_reason == ("length" if is_interpreted(card) else "repetition")
+    assert choice.finish_reason == ending
 
 
 class TestQwen35AwqOnARadeon:
@@ -160,7 +169,7 @@ class TestQwen35AwqOnARadeon:
 
     @full
     @pytest.mark.timeout(1500)
-    def test_smollm2_gives_valid_json_for_20_seeds(self, tmp_path):
+    def test_smollm2_gives_valid_json_or_says_that_it_was_cut_short(self, tmp_path):
         scheme = Scheme("awq", group_size=64)
         model, _ = write_quantized(plain_smollm2(tmp_path), tmp_path, scheme)
         prompt = "Describe, briefly and in JSON, the mood of someone who got a puppy."
@@ -169,11 +178,14 @@ class TestQwen35AwqOnARadeon:
                 pool.map(lambda n: self.stream(server, prompt, 300, seed=n), range(20))
             )
             assert "name" in run_example("structured_output.py", server)
-        finished = [text for text, reason in answers if reason == "stop"]
-        print(len(finished), "of 20 finished")
-        assert len(finished) >= 5
-        for text in finished:
-            jsonschema.validate(json.loads(text), self.SCHEMA)
+        assert "stop" in {reason for _, reason in answers}
+        for text, reason in answers:
+            assert "!!!!" not in text
+            if reason == "stop":
+                jsonschema.validate(json.loads(text), self.SCHEMA)
+            else:
+                assert reason in ("length", "repetition")
+                assert isinstance(partial_json_parser.loads(text), dict)
 
 
 @on("ascend", quick=False)

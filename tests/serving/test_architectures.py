@@ -75,8 +75,8 @@ def test_options_and_answers_with_two_workers(checkpoints, parallel):
     flags = (parallel, 2, "--dtype", "float32", "--guards", "observe", *PROBE)
     with Server(checkpoints.tiny("qwen3"), *flags) as server:
         check_answers(server, "float32")
-        configs = server.probe("additional_config")
-        assert [c["platform_plugins"]["guards"] for c in configs] == ["observe"] * 2
+        configs = server.probe("options")
+        assert [c["guards"] for c in configs] == ["observe"] * 2
 
 
 @full

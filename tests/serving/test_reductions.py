@@ -1,11 +1,11 @@
-"""For each fp32 reduction, a checkpoint that is wrong without it and right with it."""
+"""Checkpoints that are wrong without an fp32 reduction, and right with it."""
 
 import pytest
 import torch
 
 from tests.support.models import byte_tokenizer, random_prompt, tiny_model
 from tests.support.oracle import assert_greedy
-from tests.support.overflows import huge_scores
+from tests.support.overflows import overflowing
 from tests.support.server import Server, startup_error
 
 PROMPT = random_prompt(12, seed=0)
@@ -41,20 +41,15 @@ def huge_logits(model):
 
 
 CASES = {
-    "attention": (huge_scores, ("--attention-reduce-in-fp32",), ()),
-    "gemm": (cancelling_terms, ("--fp32-reduce", "gemm"), ()),
-    "logits": (huge_logits, ("--fp32-reduce", "logits"), ()),
-    "allreduce": (cancelling_terms, ("--fp32-reduce", "allreduce"), ("-tp", 4)),
+    "logits": (huge_logits, ()),
+    "allreduce": (cancelling_terms, ("-tp", 4)),
 }
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(
-    "name",
-    ["attention", "gemm", "logits", "allreduce"],
-)
+@pytest.mark.parametrize("name", CASES)
 def test_wrong_without_it_and_right_with_it(checkpoints, name):
-    edit, switch_on, flags = CASES[name]
+    edit, flags = CASES[name]
 
     def build():
         model = tiny_model("qwen2", tie_word_embeddings=False, rope_theta=1e12)
@@ -63,12 +58,22 @@ def test_wrong_without_it_and_right_with_it(checkpoints, name):
 
     model = checkpoints.save(edit.__name__, build)
     flags = ("--dtype", "float16", "--guards", "off", *flags)
-    off = ("--fp32-reduce", "none") if name in ("attention", "gemm") else ()
-    with Server(model, *flags, *off) as server:
+    with Server(model, *flags) as server:
         assert server.complete(PROMPT).text == "!" * 8
-    with Server(model, *flags, *off, *switch_on) as server:
+    with Server(model, *flags, "--fp32-reduce", name) as server:
         assert_greedy(model, server.complete(PROMPT, logprobs=0), "float16")
         assert f"{name} (asked for)" in server.log
+
+
+@pytest.mark.full
+def test_the_cpus_matmuls_sum_in_fp32_even_under_none(checkpoints):
+    model = overflowing(
+        checkpoints, "qwen2", cancelling_terms, tie_word_embeddings=False
+    )
+    with Server(
+        model, "--dtype=float16", "--guards=off", "--fp32-reduce=none"
+    ) as server:
+        assert_greedy(model, server.complete(PROMPT, logprobs=0), "float16")
 
 
 @pytest.mark.parametrize(

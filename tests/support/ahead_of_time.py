@@ -12,7 +12,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import jit
 
-from platform_plugins.kernels.chips import Chip, assume_chip, family_of
+from platform_plugins.hardware import Chip, find_chip
+from platform_plugins.kernels.chips import assume_chip
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ def compiling_for(architecture):
             compiled.append(_describe(kernel, target))
 
     with (
-        assume_chip(Chip(family_of(architecture), 128)),
+        assume_chip(Chip(find_chip(architecture).family, 128)),
         mock.patch.object(triton.runtime.driver, "_active", driver),
         mock.patch.object(jit.JITFunction, "run", compile_only),
     ):

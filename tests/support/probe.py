@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file
 from torch.overrides import TorchFunctionMode
 
+from platform_plugins.options import options_of
 from tests.support import cards
 from tests.support.cards.counting import count_on_a_real_card, counts
 from tests.support.faults import Faults
@@ -22,8 +23,8 @@ class Probe(Faults):
     def probe(self, method, arguments):
         return json.dumps(getattr(self, f"probe_{method}")(**json.loads(arguments)))
 
-    def probe_additional_config(self):
-        return self.vllm_config.additional_config
+    def probe_options(self):
+        return options_of(self.vllm_config).model_dump(mode="json")
 
     def probe_count_graphs(self):
         """Captures, replays and Inductor's kernels so far."""

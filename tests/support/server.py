@@ -33,7 +33,7 @@ class Server:
     """Use it in a `with`. `fresh` runs the installed command in a new interpreter,
     which anything that vLLM reads from the environment at import needs. `card` is
     the name of a simulated card. `command` is another environment's `vllm`, which
-    is not shown the checkout."""
+    is not shown the checkout. `site` is a folder with more packages."""
 
     def __init__(
         self,
@@ -44,6 +44,7 @@ class Server:
         card=None,
         show_log=True,
         command=None,
+        site=None,
     ):
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
@@ -90,6 +91,9 @@ class Server:
             simulation = {"SIMULATED_CARD": card, "PYTHONPATH": str(REPOSITORY)}
             self._machine = cards.ENVIRONMENT | simulation
             self._arguments[2:2] = cards.SIZES
+        if site:
+            paths = f"{site}{os.pathsep}{REPOSITORY}"
+            self._machine = self._machine | {"PYTHONPATH": paths}
         self._env = self._machine | self._env
         self._show_log = show_log
 

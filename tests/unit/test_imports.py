@@ -10,14 +10,8 @@ from tests.support.server import REPOSITORY
 
 HARDWARE = {path.name for path in REPOSITORY.glob("*_plugin")}
 # A layer may import those with a lower number, and the core's top-level modules.
-RANKS = {
-    "kernels": 0,
-    "attention": 1,
-    "quantization": 1,
-    "guards": 2,
-    "engine": 3,
-    "cli": 4,
-}
+RANKS = {"kernels": 0, "host.py": 1, "attention": 2, "quantization": 2, "guards": 3}
+RANKS |= {"engine": 4, "cli": 5}
 SOURCES = [
     path.relative_to(REPOSITORY)
     for package in ("platform_plugins", *sorted(HARDWARE))
@@ -43,7 +37,7 @@ def is_allowed(source, target):
     if target[0] == "vllm":
         return rank > 0
     if target[0] == "platform_plugins" and target[1] != source[1]:
-        return RANKS.get(target[1], -2) < rank
+        return RANKS.get(target[1], RANKS.get(f"{target[1]}.py", -2)) < rank
     return True
 
 
@@ -58,7 +52,14 @@ def test_imports_run_one_way():
 
 
 @pytest.mark.parametrize(
-    "module", ["platform_plugins.engine.entry_points", *sorted(HARDWARE)]
+    "module",
+    [
+        *(
+            f"platform_plugins.{name}"
+            for name in ("engine.entry_points", "api", "guards.team")
+        ),
+        *sorted(HARDWARE),
+    ],
 )
 def test_what_every_process_loads_is_light(module):
     code = f"import sys, {module}; assert not {{'torch', 'vllm'}} & set(sys.modules)"

@@ -1,18 +1,17 @@
 """Options as vLLM's own parser and configuration see them."""
 
 import json
-import re
+import pickle
 from dataclasses import replace
 
 import pytest
+from vllm.config import replace as vllm_replace
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.platforms import current_platform
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from platform_plugins.engine.metrics import METRICS
-from platform_plugins.options import OptionError, Options, read_options
+from platform_plugins.options import OptionError, Options, options_of, read_options
 from platform_plugins.reductions import resolve_reductions
-from tests.support.server import REPOSITORY
 
 OBSERVE = json.dumps({"theirs": 1, "platform_plugins": {"guards": "observe"}})
 
@@ -75,13 +74,13 @@ def test_a_mistake_stops_the_command_line_and_the_python_api(
         arguments.create_engine_config()
 
 
-def test_options_are_in_the_compile_cache_key(parser, checkpoints):
-    def key(*arguments):
-        config = engine_config(parser, checkpoints.tiny("llama"), *arguments)
-        return config.compile_factors()
-
-    assert key() == key("--sentinel")
-    assert key() != key("--no-sentinel")
+def test_a_host_never_sees_our_key_and_every_copy_has_the_options(parser, checkpoints):
+    config = engine_config(
+        parser, checkpoints.tiny("llama"), "--additional-config", OBSERVE
+    )
+    assert config.additional_config == {"theirs": 1}
+    for copy in (config, vllm_replace(config), pickle.loads(pickle.dumps(config))):
+        assert options_of(copy).guards == "observe"
 
 
 @pytest.mark.parametrize(
@@ -109,9 +108,3 @@ def test_a_reduction_that_the_hardware_lacks_is_an_error():
     hardware = replace(current_platform.hardware(), fp32_reductions=("gemm",))
     with pytest.raises(OptionError, match="state cannot be honoured on cpu"):
         resolve_reductions(Options(fp32_reduce="state"), hardware, set())
-
-
-def test_the_manual_lists_every_option_and_metric():
-    manual = (REPOSITORY / "docs" / "options.md").read_text()
-    listed = set(re.findall(r"^\| `([a-z0-9_:]+)` \|", manual, re.MULTILINE))
-    assert listed == {*Options.model_fields, *(f"{m.name}_total" for m in METRICS)}

@@ -96,7 +96,7 @@ def _generate(llm: Any, inputs: list[list[int]], report: Report) -> torch.Tensor
 
 
 def _measure(llm: Any, inputs: list[list[int]], report: Report) -> None:
-    from platform_plugins.engine.survey import survey
+    from platform_plugins.guards.headroom.survey import survey
 
     found = llm.collective_rpc(survey, args=(inputs,))[0]
     report.notes += found.notes

@@ -1,1 +1,12 @@
 """Keeps float16 activations in range, by powers of two that cancel out."""
+
+from platform_plugins.guards.base import Guard, Metric
+
+RESCALED = Metric(
+    "vllm:guard_headroom_rescales",
+    "Sites that headroom rescaled, at load or to cure a request.",
+    ("calibration", "request"),
+)
+GUARD = Guard(
+    "headroom", worker=f"{__name__}.worker:HeadroomWorker", metrics=(RESCALED,)
+)

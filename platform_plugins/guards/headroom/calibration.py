@@ -34,8 +34,8 @@ def uncached_attention(
             from platform_plugins.attention.gated_delta import uncached_forward
 
             advance = partial(uncached_forward, module)
-            # vLLM's class for NVIDIA calls the second directly.
-            for method in ("forward", "forward_cuda"):
+            # One of vLLM's classes calls the second directly.
+            for method in {"forward", "forward_cuda"} & set(dir(module)):
                 stack.enter_context(replaced(module, method, advance))
         yield
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Any
 
 import torch
 
@@ -17,38 +17,16 @@ from platform_plugins.guards.headroom.structure import (
     Structure,
     read_structure,
 )
-from platform_plugins.guards.tracing import Call, Layer, record
+from platform_plugins.guards.held_model import HeldModel
+from platform_plugins.guards.tracing import Call, record
 from platform_plugins.log import get_logger
 from platform_plugins.spelling import suggest
 
 logger = get_logger(__name__)
 
-T = TypeVar("T")
-
 # Rounding moves a typical token's values by a few parts in a thousand. A layer that a
 # plan misses is out by a factor of two or more.
 _TOLERANCE = 0.03
-
-
-class Model(Protocol):
-    """A model as its worker holds it. All ranks make each call together."""
-
-    module: torch.nn.Module
-    hidden_size: int
-    is_first_stage: bool
-    is_last_stage: bool
-
-    @property
-    def layers(self) -> Sequence[Layer]: ...
-
-    def forward(self, tokens: Sequence[int]) -> torch.Tensor | None:
-        """Uncompiled, with no KV cache. The last stage returns the hidden states."""
-
-    def gather(self, item: T) -> list[list[T]]:
-        """Every rank's item, by pipeline stage."""
-
-    def agree(self, verdict: bool) -> bool:
-        """Whether it is true on all of this stage's ranks."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +41,7 @@ class Run:
 class Headroom:
     def __init__(
         self,
-        model: Model,
+        model: HeldModel,
         tokens: Sequence[int],
         move_cache: bool,
         barred: dict[str, str],

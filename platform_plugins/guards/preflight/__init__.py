@@ -3,3 +3,16 @@
 It looks at the loaded model, which is fast on the device, and goes back to the
 checkpoint only to find the name of something that is wrong.
 """
+
+from platform_plugins.guards.base import Guard, Metric
+
+FINDINGS = Metric(
+    "vllm:guard_preflight_findings",
+    "Faults in the weights that preflight would have refused, in observe mode.",
+)
+GUARD = Guard(
+    "preflight",
+    api=f"{__name__}.api:PreflightApi",
+    worker=f"{__name__}.worker:PreflightWorker",
+    metrics=(FINDINGS,),
+)

@@ -100,7 +100,7 @@ def make_check(
 
 
 def check_attention(
-    kernel: str | Implementation,
+    kernel: Implementation,
     *,
     device: torch.device | str,
     dtype: torch.dtype,
@@ -110,8 +110,6 @@ def check_attention(
     cases: Sequence[Case] = LOAD_CASES,
 ) -> str | None:
     """Runs small cases in a layer's shape. Returns why one failed, if so."""
-    if isinstance(kernel, str):
-        kernel = {item.name: item for item in (TRITON_PAGED, TORCH_PAGED)}[kernel]
     for case in cases:
         shaped = replace(
             case, num_heads=num_heads, num_kv_heads=num_kv_heads, head_size=head_size

@@ -13,8 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from vllm.triton_utils.dispatcher import KernelOverride
 
-from platform_plugins.engine.runner_kernels.launchers import LAUNCHERS
-from platform_plugins.engine.runner_kernels.methods import METHODS
+from platform_plugins.engine.torch_runner.launchers import LAUNCHERS
+from platform_plugins.engine.torch_runner.methods import METHODS
 from platform_plugins.kernels.runner import host
 
 aten = torch.ops.aten

@@ -1,36 +1,18 @@
-import inspect
 import os
 import subprocess
 import sys
 from pathlib import Path
-from pkgutil import resolve_name
 
 import pytest
 
-from platform_plugins.engine.runner_kernels.launchers import LAUNCHERS
-from platform_plugins.engine.runner_kernels.methods import METHODS
-
-# A kernel is not a plain function, and its arguments are passed by position.
-REPLACED = {
-    **{
-        name: (resolve_name(name), ours)
-        for name, ours in LAUNCHERS.items()
-        if inspect.isfunction(resolve_name(name))
-    },
-    **{
-        f"{owner.__name__}.{name}": (getattr(owner, name), ours)
-        for (owner, name), ours in METHODS.items()
-    },
-}
+from platform_plugins.engine import torch_runner
 
 
-@pytest.mark.parametrize("name", REPLACED)
-def test_replacements_take_vllms_arguments(name):
-    theirs, ours = (inspect.signature(f).parameters for f in REPLACED[name])
-    positional = [p.name for p in ours.values() if p.kind is p.POSITIONAL_OR_KEYWORD]
-    assert positional == list(theirs)[: len(positional)]
-    takes_the_rest = any(p.kind is p.VAR_KEYWORD for p in ours.values())
-    assert takes_the_rest or len(positional) == len(theirs)
+def test_replacements_take_vllms_arguments(monkeypatch):
+    assert not list(torch_runner.misfits())
+    name = "vllm.v1.worker.gpu.sample.min_p.apply_min_p"
+    monkeypatch.setitem(torch_runner.LAUNCHERS, name, lambda logits: None)
+    assert list(torch_runner.misfits()) == [f"{name} has other parameters"]
 
 
 @pytest.mark.full

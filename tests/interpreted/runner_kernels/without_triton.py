@@ -12,7 +12,7 @@ from vllm.v1.worker.gpu.spec_decode.ngram.speculator import NgramGPUSpeculator
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
 from vllm.v1.worker.gpu.states import RequestState
 
-from platform_plugins.engine.runner_kernels import register_runner_kernels
+from platform_plugins.engine.torch_runner import register_runner_kernels
 
 CPU = torch.device("cpu")
 VOCAB_SIZE = 100

@@ -52,9 +52,12 @@ def build(config):
     from vllm.utils.torch_utils import set_default_torch_dtype
     from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 
+    from platform_plugins.quantization import registration
+
     init_worker_distributed_environment(
         config, 0, get_file_store_init_method(), 0, "gloo"
     )
+    registration.prepare_worker(config)
     current_platform.prepare_worker(config)
     with set_default_torch_dtype(config.model_config.dtype):
         model = initialize_model(config)
@@ -68,7 +71,7 @@ def check_attention(_):
     """`selftest`'s rows for vLLM's own backends, on a few of its cases."""
     import torch
 
-    from platform_plugins.engine import stock_attention
+    from platform_plugins.attention import stock as stock_attention
     from platform_plugins.kernels.conformance.runner import run_check
 
     wanted = ("head 80, groups of 3", "window over NaN", "NaN in unused slots, decode")

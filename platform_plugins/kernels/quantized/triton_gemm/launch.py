@@ -7,7 +7,8 @@ import torch
 import triton
 import triton.language as tl
 
-from platform_plugins.kernels.chips import Chip, chip_of
+from platform_plugins.hardware import Chip
+from platform_plugins.kernels.chips import chip_of
 from platform_plugins.kernels.quantized.triton_gemm import kernels, settings
 from platform_plugins.kernels.quantized.triton_gemm.layout import Layout
 from platform_plugins.kernels.quantized.triton_gemm.settings import Tiling

@@ -1,0 +1,78 @@
+"""The `vllm:guard_*` counters.
+
+The guards act in the engine's process and /metrics lives in the API server's. Counts
+cross as extra keys in the one free-form field of vLLM's scheduler stats.
+"""
+
+from itertools import product
+from typing import Any
+
+import prometheus_client
+from vllm.config import VllmConfig
+from vllm.v1.metrics.loggers import AggregateStatLoggerBase, StatLoggerManager
+
+from platform_plugins import __version__, reliance
+from platform_plugins.guards import GUARDS
+from platform_plugins.guards.base import ENABLED, FAILED, Metric
+from platform_plugins.mixing import Stock, patch
+from platform_plugins.options import options_of
+
+
+def counters() -> list[Metric]:
+    return [FAILED, *(metric for guard in GUARDS for metric in guard.metrics)]
+
+
+def add_to_vllms_metrics() -> None:
+    @patch(StatLoggerManager, "__init__")
+    def _(stock: Stock, self: Any, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
+        stock(self, vllm_config, *args, **kwargs)
+        # First, so that it takes our counts out of the stats before others read them.
+        self.stat_loggers.insert(0, GuardStatLogger(vllm_config, self.engine_indexes))
+
+
+class GuardStatLogger(AggregateStatLoggerBase):
+    """Build it after vLLM's Prometheus logger, which unregisters all `vllm:` names."""
+
+    counts_for_guards = True
+
+    def __init__(self, vllm_config: VllmConfig, engine_indexes: list[int]) -> None:
+        model_name = vllm_config.model_config.served_model_name
+        self._series: dict[tuple[int, str], Any] = {}
+        for metric in counters():
+            labels = ["model_name", "engine", *(["cause"] if metric.causes else [])]
+            counter = prometheus_client.Counter(
+                metric.name, metric.documentation, labels
+            )
+            for engine in engine_indexes:
+                # Every series starts at zero, so that `increase()` sees its first step.
+                for cause in metric.causes or (None,):
+                    values = [model_name, str(engine), cause][: len(labels)]
+                    self._series[engine, metric.key(cause)] = counter.labels(*values)
+        labels = ["model_name", "engine", "guard", "mode", "version"]
+        gauge = prometheus_client.Gauge(
+            ENABLED.name, ENABLED.documentation, labels, multiprocess_mode="max"
+        )
+        mode = options_of(vllm_config).guards
+        # A guard counts as off until the workers say otherwise, which they do once.
+        for engine, guard in product(engine_indexes, GUARDS):
+            series = gauge.labels(model_name, engine, guard.name, mode, __version__)
+            if not (guard.api and reliance.broken("api")):  # which no worker knows
+                self._series[engine, ENABLED.key(guard.name)] = series
+
+    def record(
+        self,
+        scheduler_stats: Any,
+        iteration_stats: Any,
+        mm_cache_stats: Any = None,
+        engine_idx: int = 0,
+    ) -> None:
+        if scheduler_stats is None:
+            return
+        counts = scheduler_stats.num_kv_fetch_reqs_by_stage
+        for key in [key for key in counts if key.startswith("vllm:guard_")]:
+            if series := self._series.get((engine_idx, key)):
+                series.inc(counts[key])
+            del counts[key]
+
+    def log_engine_initialized(self) -> None:
+        """Required by the base class; there is nothing to log."""

@@ -1,0 +1,60 @@
+"""Limits on a request that vLLM lacks, or checks too late to protect the engine."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+from vllm.exceptions import VLLMValidationError
+from vllm.sampling_params import SamplingParams
+from vllm.v1.worker.gpu.sample import logit_bias
+
+_encoder = msgspec.msgpack.Encoder(enc_hook=lambda _: None)
+
+
+def check_parameters(params: Any, others: Mapping[str, object]) -> None:
+    _check_sendable({"params": params, **others})
+    if not isinstance(params, SamplingParams):
+        return
+    _check_length(params, "allowed_token_ids", logit_bias.MAX_NUM_ALLOWED_TOKEN_IDS)
+    _check_length(params, "logit_bias", logit_bias.MAX_NUM_LOGIT_BIAS_TOKENS)
+    check_logit_bias(params.logit_bias)
+    if params.seed is not None and not -(2**63) <= params.seed < 2**63:
+        raise VLLMValidationError(
+            "seed must fit in a signed 64-bit integer.", parameter="seed"
+        )
+    if params.min_tokens:
+        # The model's own end tokens are added after this check, so leave them room.
+        _check_length(params, "stop_token_ids", logit_bias.MAX_NUM_STOP_TOKEN_IDS - 16)
+
+
+def check_logit_bias(biases: Mapping[Any, float] | None) -> None:
+    if any(map(math.isnan, (biases or {}).values())):
+        raise VLLMValidationError("logit_bias holds a NaN.", parameter="logit_bias")
+
+
+def _check_sendable(fields: Mapping[str, object]) -> None:
+    """JSON and Python hold values that the engine's messages cannot."""
+    for name, value in fields.items():
+        try:
+            _encoder.encode(value)
+        except (OverflowError, UnicodeError) as error:
+            if isinstance(value, msgspec.Struct):
+                _check_sendable(msgspec.structs.asdict(value))
+            fault = (
+                "a number that does not fit in 64 bits"
+                if isinstance(error, OverflowError)
+                else "a lone surrogate, which is not Unicode text"
+            )
+            raise VLLMValidationError(
+                f"{name} holds {fault}.", parameter=name
+            ) from None
+
+
+def _check_length(params: SamplingParams, name: str, limit: int) -> None:
+    length = len(getattr(params, name) or ())
+    if length > limit:
+        raise VLLMValidationError(
+            f"{name} has {length} entries, but at most {limit} are supported.",
+            parameter=name,
+        )

@@ -1,0 +1,151 @@
+"""Calls the guards' parts from vLLM's scheduler, and carries their mail."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+from vllm.outputs import RequestError
+from vllm.v1.core.sched.interface import PauseState
+from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
+from vllm.v1.request import Request, RequestStatus
+
+from platform_plugins import reliance
+from platform_plugins.guards import GUARDS
+from platform_plugins.guards.base import ENABLED, FAILED, Mail
+from platform_plugins.guards.team import Team
+from platform_plugins.mixing import Mixin, replaced
+
+MODULE = "vllm.v1.core.sched.scheduler"
+# The attribute of a SchedulerOutput that carries orders to the workers.
+ORDERS = "platform_plugins_orders"
+# The code of the error for a request whose numbers the model spoilt.
+MODEL_FAULT = "non_finite_logits"
+
+
+class Reporting:
+    """An order: this step has no tokens, and its output has `findings`."""
+
+
+@dataclass(frozen=True)
+class Status:
+    """A finding in every report."""
+
+    guards_on: list[str]
+    counts: Counter[str]
+
+
+class GuardedScheduler(Mixin):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.guards = Team("scheduler", self.vllm_config, self)
+        self._parts = self.guards.parts.values()
+        self._errors: list[tuple[int, EngineCoreOutput]] = []
+        # Before any token, the workers say which guards are on.
+        self._lacks_status = self.guards.options.guards != "off"
+        self._awaits_report = False
+
+    def has_requests(self) -> bool:
+        return super().has_requests() or self._wants_report()
+
+    def schedule(self, *args: Any, **kwargs: Any) -> Any:
+        orders = Mail()
+        if self._wants_report():
+            self._awaits_report = True
+            orders.put(Reporting())
+            for part in self._parts:
+                part.ask(orders)
+        # A cure can outdate the cache, so no token may follow it before its report.
+        with self._paused() if self._awaits_report else self._limited():
+            step = super().schedule(*args, **kwargs)
+        for part in self._parts:
+            part.order(step, orders)
+        if orders:
+            setattr(step, ORDERS, orders)
+        return step
+
+    def update_from_output(
+        self, scheduler_output: Any, model_runner_output: Any
+    ) -> Any:
+        # The guards come first: vLLM ignores the output of a request that has ended or
+        # was preempted, so neither its client nor its grammar sees the token.
+        orders = getattr(scheduler_output, ORDERS, None) or Mail()
+        for part in self._parts:
+            part.inspect(model_runner_output, orders)
+        if Reporting in orders:
+            findings: Mail = getattr(model_runner_output, "findings", None) or Mail()
+            self._take_report(orders, findings)
+        outputs = super().update_from_output(scheduler_output, model_runner_output)
+        while self._errors:
+            client_index, error = self._errors.pop()
+            outputs.setdefault(client_index, EngineCoreOutputs()).outputs.append(error)
+        return outputs
+
+    def _update_request_with_output(
+        self, request: Request, *args: Any, **kw: Any
+    ) -> Any:
+        tokens, stopped = super()._update_request_with_output(request, *args, **kw)
+        for part in self._parts:
+            stopped = stopped or part.stops(request)
+        return tokens, stopped
+
+    def make_stats(self, *args: Any, **kwargs: Any) -> Any:
+        stats = super().make_stats(*args, **kwargs)
+        if stats is not None and self.guards.counts and not reliance.broken("metrics"):
+            stats.num_kv_fetch_reqs_by_stage.update(self.guards.take_counts())
+        return stats
+
+    def fail_request(self, request: Request, cause: str, message: str) -> None:
+        """The cause "parameters" gives the client a 400, and any other a 500."""
+        self.guards.count(FAILED, cause)
+        self.finish_requests(request.request_id, RequestStatus.FINISHED_ERROR)
+        code = "validation_error" if cause == "parameters" else MODEL_FAULT
+        error = EngineCoreOutput(
+            request_id=request.request_id,
+            new_token_ids=[],
+            finish_reason=request.get_finished_reason(),
+            stop_reason=message,  # the `LLM` class shows this, and not `error`
+            events=request.take_events(),
+            trace_headers=request.trace_headers,
+            error=RequestError(code=code, message=message),
+        )
+        self._errors.append((request.client_index, error))
+
+    def _wants_report(self) -> bool:
+        if self._awaits_report:
+            return False
+        return self._lacks_status or any(part.wants_report() for part in self._parts)
+
+    def _take_report(self, orders: Mail, findings: Mail) -> None:
+        parts = self.guards.parts
+        alone = [g.name for g in GUARDS if g.name in parts and not g.worker]
+        status = findings.read(Status) or Status(alone, Counter())  # no guarded worker
+        self.guards.counts.update(status.counts)
+        for name in status.guards_on if self._lacks_status else ():
+            self.guards.count(ENABLED, name)
+        for name in parts.keys() - status.guards_on:
+            del parts[name]
+        self._lacks_status = self._awaits_report = False
+        for part in self._parts:
+            part.take_report(orders, findings)
+
+    def _limited(self) -> AbstractContextManager[None]:
+        budget = self.max_num_scheduled_tokens
+        for part in self._parts:
+            budget = part.limit_tokens(budget)
+        if budget == self.max_num_scheduled_tokens:
+            return nullcontext()
+        return replaced(self, "max_num_scheduled_tokens", budget)
+
+    @contextmanager
+    def _paused(self) -> Iterator[None]:
+        def set_state(state: PauseState) -> None:
+            with replaced(logging.getLogger(MODULE), "disabled", True):
+                self.set_pause_state(state)
+
+        before = self.pause_state
+        set_state(PauseState.PAUSED_ALL)
+        yield
+        set_state(before)

@@ -1,0 +1,1 @@
+"""Which platform serves, and the base classes of ours."""

@@ -1,0 +1,129 @@
+"""A platform with no Triton, which runs vLLM's GPU runner on our torch kernels."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from platform_plugins.attention.hybrid import (
+    has_gated_delta_layers,
+    register_gated_delta_layers,
+)
+from platform_plugins.engine.compat import is_unset
+from platform_plugins.engine.platforms.base import PluginPlatform
+from platform_plugins.quantization import gguf
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+
+class TritonlessPlatform(PluginPlatform):
+    @classmethod
+    def register_triton_kernel_overrides(cls) -> None:
+        from platform_plugins.engine.torch_runner import register_runner_kernels
+
+        register_runner_kernels(cls.top_k_top_p())
+
+    @classmethod
+    def top_k_top_p(cls) -> Callable[..., Any] | None:
+        """The device's own `apply_top_k_top_p(logits, k, p)`, if it has one."""
+        return None
+
+    @classmethod
+    def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
+        from vllm.config import CompilationMode, CUDAGraphMode
+
+        super().apply_config_platform_defaults(vllm_config)
+        compilation = vllm_config.compilation_config
+        if is_unset(compilation.mode):
+            # Without Triton, compiling needs a C++ compiler and takes minutes.
+            compilation.mode = CompilationMode.NONE
+        compilation.cudagraph_mode = CUDAGraphMode.NONE
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        # No call to a base: CpuPlatform's demands triton-cpu and preloads libraries.
+        cls.refuse_unsupported(vllm_config)
+        vllm_config.parallel_config.disable_custom_all_reduce = True
+        vllm_config.compilation_config.cudagraph_capture_sizes = []
+
+    @classmethod
+    def known_holes(cls, vllm_config: "VllmConfig") -> set[str]:
+        return {"attention", "gemm", "state"}
+
+    @classmethod
+    def prepare_worker(cls, vllm_config: "VllmConfig") -> None:
+        super().prepare_worker(vllm_config)
+        if has_gated_delta_layers(vllm_config.model_config):
+            register_gated_delta_layers()
+
+    @classmethod
+    def get_attn_backend_cls(
+        cls,
+        selected_backend: Any,
+        attn_selector_config: Any,
+        num_heads: int | None = None,
+    ) -> str:
+        from platform_plugins.attention.registry import choose_among_registered
+
+        hardware, layer = cls.hardware(), attn_selector_config
+        names = [backend.name for backend in hardware.attention_backends]
+        if selected_backend is None:
+            return choose_among_registered(names, layer, "the first choice")
+        if selected_backend.name not in names:
+            raise ValueError(
+                f"--attention-backend {selected_backend.name} does not run on "
+                f"{hardware.name}. Use one of: {', '.join(names)}."
+            )
+        return choose_among_registered([selected_backend.name], layer, "asked for")
+
+    @classmethod
+    def refuse_unsupported(cls, vllm_config: "VllmConfig") -> None:
+        """Stops start-up, before weights are read, for what we have no kernels for."""
+        if vllm_config.model_config is None:
+            return
+        features = cls.unsupported_features(vllm_config)
+        if used := [name for name, in_use in features.items() if in_use]:
+            raise ValueError(
+                f"Cannot serve {vllm_config.model_config.model} on "
+                f"{cls.hardware().name}, which does not support {'; '.join(used)}."
+            )
+
+    @classmethod
+    def unsupported_features(cls, vllm_config: "VllmConfig") -> dict[str, object]:
+        """Each feature's name, and something true if this configuration uses it."""
+        from platform_plugins.quantization.registration import METHODS
+
+        model, parallel = vllm_config.model_config, vllm_config.parallel_config
+        features: dict[str, object] = {
+            f"{model.quantization} quantization": (
+                model.quantization not in (None, gguf.METHOD, *METHODS)
+            ),
+            "state-space layers other than Qwen's gated delta net": (
+                (model.is_hybrid or model.is_attention_free)
+                and not has_gated_delta_layers(model)
+            ),
+            "ReplaySSM": vllm_config.cache_config.use_replayssm,
+            "MLA models": model.use_mla,
+            "encoder-decoder models": model.is_encoder_decoder,
+            "diffusion models": vllm_config.diffusion_config,
+            "watermarking": vllm_config.watermark_config,
+            "sleep mode": model.enable_sleep_mode,
+            "KV connectors": vllm_config.kv_transfer_config,
+            "micro-batching": parallel.use_ubatching,
+            "batch-sharded sampling": parallel.enable_batch_sharded_sampling,
+            "context parallelism": (
+                parallel.decode_context_parallel_size > 1
+                or parallel.prefill_context_parallel_size > 1
+            ),
+        }
+        if (speculation := vllm_config.speculative_config) is not None:
+            method, sampling = speculation.method, speculation.rejection_sample_method
+            features |= {
+                f"{method} speculation (use ngram)": method
+                not in ("ngram", "ngram_gpu"),
+                f"{sampling} rejection sampling": sampling != "standard",
+                "probabilistic drafts": speculation.draft_sample_method
+                == "probabilistic",
+                "speculation with a hybrid model": model.is_hybrid,
+                "adaptive verification": speculation.enable_adaptive_verification,
+            }
+        return features

@@ -1,0 +1,54 @@
+"""Asks the engine a harmless prompt of our own."""
+
+import uuid
+from typing import Any
+
+import torch
+from vllm import PoolingParams, SamplingParams
+from vllm.exceptions import GenerationError
+
+from platform_plugins.guards.advice import DAMAGED_WEIGHTS
+
+# Two, with nothing in common: neither a rare word nor a passing fault costs a replica.
+_PROMPTS = ({"prompt": "The river rose."}, {"prompt": "2+2=4"})
+_TOKENS = ({"prompt_token_ids": [10, 20, 30, 40]}, {"prompt_token_ids": [5, 7]})
+_TEXT_TASKS = ("generate", "embed", "classify", "token_embed", "token_classify")
+
+
+class ModelFault(GenerationError):
+    """The model's numbers failed, and nothing cured them."""
+
+    count = 0
+    """In this process. The metrics would tell too, but they can be turned off."""
+
+
+async def why_unable(engine: Any) -> str | None:
+    tasks = await engine.get_supported_tasks()
+    if (task := next((t for t in _TEXT_TASKS if t in tasks), None)) is None:
+        return None
+    failures, vectors = [], []
+    for prompt in _TOKENS if engine.model_config.skip_tokenizer_init else _PROMPTS:
+        try:
+            output = await _ask(engine, task, prompt)
+        except ModelFault as error:
+            failures.append(str(error))
+            continue
+        if task != "embed":
+            return None
+        vectors.append(output.outputs.data)
+    if len(vectors) == 2 and torch.equal(*vectors):
+        return f"It gives every text the same embedding. {DAMAGED_WEIGHTS}"
+    return None if vectors else failures[0]
+
+
+async def _ask(engine: Any, task: str, prompt: dict[str, Any]) -> Any:
+    name = f"health-canary-{uuid.uuid4().hex}"
+    # The salt keeps it from a cached prefix, and from recovery's memory of failures.
+    prompt = {**prompt, "cache_salt": name}
+    if task == "generate":
+        # The second token is decoded from the cache. The seed leaves --seed's alone.
+        params = SamplingParams(max_tokens=2, temperature=0, ignore_eos=True, seed=0)
+        outputs = engine.generate(prompt, params, name)
+    else:
+        outputs = engine.encode(prompt, PoolingParams(task=task), name)
+    return [output async for output in outputs][-1]

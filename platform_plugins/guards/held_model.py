@@ -1,0 +1,111 @@
+"""The model in a runner, for the guards that run it outside vLLM's steps.
+
+All ranks make each call together.
+"""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, TypeVar
+
+import torch
+from vllm.config import set_current_vllm_config
+from vllm.distributed import get_pp_group, get_tp_group
+from vllm.forward_context import set_forward_context
+from vllm.model_executor.models.interfaces import supports_multimodal
+from vllm.sequence import IntermediateTensors
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+from platform_plugins.guards.step_cache import StepCache
+from platform_plugins.guards.tracing import Layer, find_layers
+
+T = TypeVar("T")
+
+
+class HeldModel:
+    def __init__(self, runner: GPUModelRunner) -> None:
+        self._runner = runner
+        self.module = runner.get_model()
+        self.dtype = runner.model_config.dtype
+        self.hidden_size = runner.model_config.get_hidden_size()
+        self.is_first_stage = runner.is_first_pp_rank
+        self.is_last_stage = runner.is_last_pp_rank
+        self.step_cache = StepCache(runner)
+
+    @staticmethod
+    def of(runner: GPUModelRunner) -> "HeldModel":
+        return vars(runner).setdefault("held_model", HeldModel(runner))
+
+    @cached_property
+    def layers(self) -> Sequence[Layer]:
+        attention = self._runner.compilation_config.static_forward_context
+        language = language_model(self.module)
+        # An encoder's rows are not tokens.
+        encoders = set(self.module.modules()) - set(language.modules())
+        found = find_layers(self.module, attention)
+        return [layer for layer in found if layer.module not in encoders]
+
+    def forward(self, tokens: Sequence[int]) -> torch.Tensor | None:
+        """Uncompiled, with no KV cache. The last stage returns the hidden states."""
+        received, output, failure = None, None, None
+        if not self.is_first_stage:
+            received = get_pp_group().recv_tensor_dict()
+        if received != {}:  # which is how an earlier stage says that it failed
+            try:
+                output = self._run(tokens, received and IntermediateTensors(received))
+            except Exception as error:  # noqa: BLE001 - raised below, on every stage
+                failure = error
+        if not self.is_last_stage:
+            get_pp_group().send_tensor_dict({} if output is None else output.tensors)
+        for message in filter(None, _gather(get_pp_group(), failure and repr(failure))):
+            raise RuntimeError(f"the model raised {message}") from failure
+        if not self.is_last_stage:
+            return None
+        return output[0] if isinstance(output, tuple) else output
+
+    def gather(self, item: T) -> list[list[T]]:
+        return gather(item)
+
+    def agree(self, verdict: bool) -> bool:
+        """Whether it is true on all of this stage's ranks."""
+        return all(_gather(get_tp_group(), verdict))
+
+    @torch.inference_mode()
+    def _run(self, tokens: Sequence[int], received: Any) -> Any:
+        runner, count = self._runner, len(tokens)
+        positions = torch.arange(count, device=runner.device)
+        if runner.model_config.uses_mrope:
+            positions = positions.repeat(runner.model_config.mrope_num_dims, 1)
+        if runner.lora_config:
+            runner._set_active_loras((0,), (0,) * count, set())
+        ids = torch.tensor(tokens, dtype=torch.int32, device=runner.device)
+        with (
+            self.step_cache.bypass(),
+            set_current_vllm_config(runner.vllm_config),
+            set_forward_context(None, runner.vllm_config, num_tokens=count),
+        ):
+            return self.module(
+                input_ids=ids if self.is_first_stage else None,
+                positions=positions,
+                intermediate_tensors=received,
+                inputs_embeds=None,
+            )
+
+
+def language_model(model: Any) -> Any:
+    """The part of a model that reads tokens."""
+    try:
+        return model.get_language_model() if supports_multimodal(model) else model
+    except NotImplementedError:  # it does not mark its parts
+        return model
+
+
+def gather(item: T) -> list[list[T]]:
+    """Every rank's item, by pipeline stage."""
+    return _gather(get_pp_group(), _gather(get_tp_group(), item))
+
+
+def _gather(group: Any, item: T) -> list[T]:
+    items = [item] * group.world_size
+    if group.world_size > 1:
+        torch.distributed.all_gather_object(items, item, group=group.cpu_group)
+    return items

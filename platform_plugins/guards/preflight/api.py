@@ -1,0 +1,65 @@
+"""A server is ready only once it has answered a prompt, and its adapters load."""
+
+from contextlib import nullcontext
+from functools import cache
+from typing import Any
+
+from vllm.v1.engine.llm_engine import LLMEngine
+
+from platform_plugins.guards.base import ApiPart
+from platform_plugins.guards.canary import why_unable
+from platform_plugins.log import get_logger
+from platform_plugins.mixing import Stock, patch, replaced
+from platform_plugins.quantization.errors import CheckpointError
+
+logger = get_logger(__name__)
+
+
+class PreflightApi(ApiPart):
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        if self.config.lora_config:
+            _load_adapters_first()
+
+    async def before_serving(self, engine: Any) -> None:
+        config, model = self.config, self.config.model_config
+        if not self.options.enforcing or "sentinel" in self.team.off:
+            return
+        # A connector's instance may serve half a request, or need its own kind of id.
+        is_part = config.kv_transfer_config or config.ec_transfer_config
+        is_dummy = config.load_config.load_format == "dummy"
+        if is_part or is_dummy or model.is_encoder_decoder or model.is_diffusion:
+            logger.info("Preflight sends no prompt of its own to this kind of server.")
+            return
+        try:
+            with _uncounted(engine.logger_manager):
+                failure = await why_unable(engine)
+        except Exception:
+            logger.exception("Preflight's own prompt could not run, and is left out.")
+            return
+        if failure:
+            raise CheckpointError(
+                f"Preflight refuses this model: even harmless prompts fail. {failure}"
+            )
+        logger.info("Preflight passes: the model answers a prompt.")
+
+
+def _uncounted(manager: Any) -> Any:
+    """vLLM's own metrics count only its users' requests."""
+    if manager is None:
+        return nullcontext()
+    ours = [x for x in manager.stat_loggers if hasattr(x, "counts_for_guards")]
+    return replaced(manager, "stat_loggers", ours)
+
+
+@cache
+def _load_adapters_first() -> None:
+    @patch(LLMEngine, "add_request")
+    def _(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> Any:
+        adapter = kwargs.get("lora_request")
+        key = adapter and (adapter.lora_int_id, adapter.lora_path)
+        checked = vars(self).setdefault("checked_adapters", {None})
+        if self.vllm_config.lora_config and key not in checked:
+            self.add_lora(adapter)
+            checked.add(key)
+        return stock(self, *args, **kwargs)

@@ -1,0 +1,124 @@
+"""Recovery in a worker: traces a request's steps, and cures or names what it finds."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from platform_plugins.guards import advice
+from platform_plugins.guards.base import Mail, WorkerPart
+from platform_plugins.guards.headroom.peaks import (
+    Peak,
+    collapse,
+    first_bad,
+    merge,
+    profile,
+)
+from platform_plugins.guards.headroom.planning import NoHeadroom
+from platform_plugins.guards.headroom.structure import Plan, Structure
+from platform_plugins.guards.held_model import HeldModel
+from platform_plugins.guards.recovery.messages import Diagnose, Report, Trace
+from platform_plugins.guards.sentinel.fault import Diagnosis
+from platform_plugins.guards.tracing import record
+from platform_plugins.mixing import replaced
+
+
+@dataclass(frozen=True)
+class _Finding:
+    """A request's first step with a bad value, on one rank."""
+
+    peaks: list[Peak]
+    collapse: Peak | None
+    plan: Plan
+
+
+class RecoveryWorker(WorkerPart):
+    def loaded(self) -> None:
+        self._model = HeldModel.of(self.owner)
+        self._headroom: Any = self.team.parts.get("headroom")
+        self._findings: dict[str, _Finding] = {}
+        self._settling: Iterator[None] | None = None
+
+    def before_step(self, step: Any) -> None:
+        for request_id in step.finished_req_ids:
+            self._findings.pop(request_id, None)
+
+    @contextmanager
+    def obeying(self, step: Any, orders: Mail) -> Iterator[None]:
+        if (trace := orders.read(Trace)) is None:
+            yield
+            return
+        model, prepare, batches = self._model, self.owner.prepare_inputs, []
+
+        def keep_batch(*args: Any, **kwargs: Any) -> Any:
+            batches.append(prepare(*args, **kwargs))
+            return batches[-1]
+
+        with (
+            replaced(self.owner, "prepare_inputs", keep_batch),
+            model.step_cache.bypass(),
+            record(model.layers, lambda: batches[-1].num_tokens_after_padding) as calls,
+        ):
+            yield
+        structure = self._keeper.structure if self._keeper else Structure()
+        for index, request_id in enumerate(batches[-1].req_ids if batches else ()):
+            if request_id in trace.request_ids and request_id not in self._findings:
+                rows = slice(
+                    *batches[-1].query_start_loc_np[index : index + 2].tolist()
+                )
+                peaks = profile(calls, structure, self._plan, rows).peaks
+                zero = collapse(calls, rows)
+                if zero or first_bad(peaks):
+                    self._findings[request_id] = _Finding(peaks, zero, self._plan)
+
+    def report(self, orders: Mail, findings: Mail) -> None:
+        if (asked := orders.read(Diagnose)) is None:
+            return
+        findings.put(report := Report())
+        if asked.narrow_to is not None:
+            report.outdates_cache = self._headroom.narrow(asked.narrow_to)
+        for request_id in asked.request_ids:
+            report.diagnoses[request_id] = self._diagnose(request_id, report)
+        if asked.settle:
+            self._settling = self._settling or self._headroom.settle()
+            if next(self._settling, "done") == "done":
+                self._settling = None
+        report.settling = self._settling is not None
+        report.uncompiled = self._model.step_cache.is_stale
+
+    def _diagnose(self, request_id: str, report: Report) -> Diagnosis:
+        stages = self._model.gather(self._findings.pop(request_id, None))
+        found = [list(filter(None, ranks)) for ranks in stages]
+        findings = [finding for ranks in found for finding in ranks]
+        bad = first_bad(merge([[f.peaks for f in ranks] for ranks in found]))
+        bad = bad or next((f.collapse for f in findings if f.collapse), None)
+        if bad is None:
+            return Diagnosis(advice.for_head(self.config))
+        value = f"{bad.value:.3g}" if bad.value else "a collapse to zero"
+        diagnosis = partial(Diagnosis, where=f"{value} in {bad}", kernel=bad.kernel)
+        if math.isfinite(bad.value):
+            return diagnosis(advice.DAMAGED_WEIGHTS)
+        if math.isnan(bad.value) and bad.site is None:
+            return diagnosis(advice.for_kernel(self.config))
+        site = bad.site or ""
+        if self._headroom is None:
+            return diagnosis(
+                advice.for_overflow(self.config, self.team.off["headroom"])
+            )
+        # Another request may have had it widened since.
+        if self._plan.get(site, 0) <= findings[0].plan.get(site, 0):
+            try:
+                report.outdates_cache |= self._headroom.widen(bad)
+            except NoHeadroom as why:
+                return diagnosis(advice.for_overflow(self.config, str(why)))
+        return diagnosis("", widening={site: self._plan[site]})
+
+    @property
+    def _keeper(self) -> Any:
+        return self._headroom and self._headroom.keeper
+
+    @property
+    def _plan(self) -> Plan:
+        return self._keeper.plan if self._keeper else {}

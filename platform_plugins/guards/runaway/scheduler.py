@@ -1,0 +1,90 @@
+"""The runaway guard's part in vLLM's scheduler and its grammars."""
+
+from functools import cache, partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from vllm.v1.request import Request, RequestStatus
+
+from platform_plugins.guards.base import Mail, SchedulerPart
+from platform_plugins.guards.runaway import RUNAWAY, runs
+from platform_plugins.guards.runaway.grammar_meter import MeteredGrammars
+from platform_plugins.guards.runaway.grammar_trial import GrammarRefused
+from platform_plugins.log import get_logger
+from platform_plugins.mixing import mix_into
+
+logger = get_logger(__name__)
+
+
+class RunawayScheduler(SchedulerPart):
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        grammars = self.owner.structured_output_manager
+        self._tokenizer: Any = getattr(grammars, "tokenizer", None)
+        self._is_whitespace = cache(lambda t: self._tokenizer.decode([t]).isspace())
+        self._next_look: WeakKeyDictionary[Request, int] = WeakKeyDictionary()
+        self._meter: MeteredGrammars | None = None
+        if self._tokenizer is not None and self.options.enforcing:
+            self._meter = mix_into(grammars, MeteredGrammars)
+            self._meter.start()
+
+    def inspect(self, output: Any, orders: Mail) -> None:
+        while self._meter and self._meter.dropped:
+            request_id, why = self._meter.dropped.popitem()
+            request = self.owner.requests.get(request_id)
+            if request is not None and not request.is_finished():
+                error = str(GrammarRefused(why))
+                logger.warning(
+                    "The runaway guard fails request %r. %s", request_id, error
+                )
+                self.owner.fail_request(request, "parameters", error)
+
+    def stops(self, request: Request) -> bool:
+        if not request.use_structured_output or self._tokenizer is None:
+            return False
+        if (cause := self._runaway_cause(request)) is None:
+            return False
+        self.team.count(RUNAWAY, cause)
+        action = "ends" if self.options.enforcing else "would end"
+        logger.warning(
+            "The runaway guard %s request %r: endless %s under its grammar.",
+            action,
+            request.request_id,
+            cause.replace("_", " "),
+        )
+        if not self.options.enforcing:
+            self._next_look[request] = self.owner.max_model_len
+            return False
+        request.status = RequestStatus.FINISHED_REPETITION
+        request.stop_reason = f"runaway_{cause}"
+        return True
+
+    def _runaway_cause(self, request: Request) -> str | None:
+        params, length = request.sampling_params, request.num_output_tokens
+        shortest = min(runs.LIMITS.values())
+        if length < self._next_look.get(request, shortest):
+            return None
+        if params.ignore_eos or params.min_tokens or params.repetition_detection:
+            return None
+
+        token = request.output_token_ids[-1]
+        cause, run = runs.find_run(request.output_token_ids, self._is_whitespace)
+        limit = runs.LIMITS[cause]
+        if run >= limit:
+            prompt = request.prompt_token_ids or []
+            text = self._tokenizer.decode(prompt[-2048:])
+            limit = max(limit, runs.length_asked_for(prompt, text, token))
+        if run >= limit:
+            grammar = request.structured_output_request.grammar
+            room = min(
+                request.max_tokens - length,
+                self.owner.max_model_len - request.num_tokens,
+            )
+            # One more, since the grammar has yet to be given this step's token.
+            look = partial(runs.never_ends, token, grammar.validate_tokens, room + 1)
+            if self._meter.watched(look, [request]) if self._meter else look():
+                return cause
+            limit = run + shortest
+        # No run can reach its limit sooner, so most steps do nothing.
+        self._next_look[request] = length + min(limit - run, shortest)
+        return None

@@ -1,0 +1,79 @@
+"""Refuses inputs that are not finite, and fails /health while nothing can be answered.
+
+Failed requests prove nothing, since one client can send any number of poisonous
+prompts. They only make the next health check start a request of our own.
+"""
+
+import asyncio
+from http import HTTPStatus
+from typing import Any
+
+import torch
+from vllm.exceptions import (
+    GracefulHTTPError,
+    RetryableRequestError,
+    VLLMValidationError,
+)
+
+from platform_plugins.guards.advice import name_of
+from platform_plugins.guards.base import ApiPart
+from platform_plugins.guards.canary import ModelFault, why_unable
+from platform_plugins.log import get_logger
+
+logger = get_logger(__name__)
+
+FAILURES_BEFORE_CANARY = 3
+
+
+class SentinelApi(ApiPart):
+    _why_failing: str | None = None
+    _canary: asyncio.Task[None] | None = None
+    _due_at = FAILURES_BEFORE_CANARY
+
+    def check_request(self, request: Any) -> None:
+        if not self.options.enforcing:
+            return
+        dtype = self.config.model_config.dtype
+        given = [("prompt_embeds", request.prompt_embeds)]
+        for feature in request.mm_features or ():
+            items = (feature.data or {}).items()
+            given += [
+                (name, item.data) for name, item in items if name.endswith("embeds")
+            ]
+        for name, vectors in given:
+            if torch.is_tensor(vectors) and not vectors.to(dtype).isfinite().all():
+                raise VLLMValidationError(
+                    f"{name} holds values that are not finite in {name_of(dtype)}.",
+                    parameter=name,
+                )
+
+    def check_health(self, engine: Any) -> None:
+        """Never waits: on a busy server the canary queues like any other request."""
+        suspect = self._why_failing or ModelFault.count >= self._due_at
+        if suspect and (self._canary is None or self._canary.done()):
+            self._due_at = ModelFault.count + FAILURES_BEFORE_CANARY
+            self._canary = asyncio.create_task(self._judge(engine))
+        if self._why_failing:
+            raise GracefulHTTPError(
+                f"Even harmless prompts fail. {self._why_failing}",
+                HTTPStatus.SERVICE_UNAVAILABLE,
+            )
+
+    async def _judge(self, engine: Any) -> None:
+        try:
+            failure = await why_unable(engine)
+        except RetryableRequestError as error:  # a paused engine
+            logger.warning("The health canary was turned away: %s", error)
+            self._due_at = 0  # the next check asks again
+            return
+        except Exception:
+            logger.exception("The health canary could not run.")
+            return
+        if failure and not self._why_failing:
+            logger.error("/health is now 503: a harmless prompt fails too. %s", failure)
+        elif self._why_failing and not failure:
+            logger.warning(
+                "/health is 200 again: the device answers a harmless prompt."
+            )
+        self._why_failing = failure
+        self._due_at = ModelFault.count + FAILURES_BEFORE_CANARY

@@ -1,0 +1,116 @@
+"""The sentinel's verdict on a flagged row, and the words that the client gets."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from vllm.config import VllmConfig
+from vllm.v1.request import Request
+
+from platform_plugins.guards import advice
+from platform_plugins.kernels.row_scan import RowState, unpack_flag
+
+_SYMPTOMS = {
+    RowState.NAN: "non-finite (NaN)",
+    RowState.INF: "non-finite (+inf)",
+    RowState.ALL_MASKED: "non-finite (-inf for every token)",
+    RowState.FLAT: "flat (all equal)",
+}
+
+# Each parameter that can remove a token or change its logit, with its neutral value.
+_NEUTRAL_PARAMETERS = {
+    "allowed_token_ids": None,
+    "bad_words": None,
+    "logit_bias": None,
+    "structured_outputs": None,
+    "min_tokens": 0,
+    "repetition_penalty": 1.0,
+    "frequency_penalty": 0.0,
+    "presence_penalty": 0.0,
+    "thinking_token_budget": None,
+}
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    advice: str
+    where: str | None = None
+    """The first bad value and its layer. None if the layers had none."""
+    kernel: str | None = None
+    widening: dict[str, int] = field(default_factory=dict)
+    """What is now in effect to cure it."""
+
+    def __str__(self) -> str:
+        if self.where is None:
+            return self.advice
+        found = f"The first bad value was {self.where} (kernel {self.kernel})."
+        return f"{found} {self.advice}".rstrip()
+
+
+@dataclass(frozen=True)
+class Fault:
+    """Why no token could be drawn from a row of logits."""
+
+    state: RowState
+    model_at_fault: bool
+    in_prompt: bool = False
+    """Whether it is in the prompt's logprobs."""
+    diagnosis: Diagnosis | None = None
+
+    @classmethod
+    def from_flag(cls, flag: int) -> "Fault":
+        from_model, after_parameters = unpack_flag(flag)
+        if from_model is RowState.HEALTHY:
+            return cls(after_parameters, model_at_fault=False)
+        return cls(from_model, model_at_fault=True)
+
+    @property
+    def cause(self) -> str:
+        """The label of its counters."""
+        return self.state.name.lower() if self.model_at_fault else "parameters"
+
+    def explain(self, request: Request, config: VllmConfig) -> str:
+        """The error message. It names parameters but never quotes their values."""
+        symptom, position = _SYMPTOMS[self.state], request.num_output_tokens + 1
+        if not self.model_at_fault:
+            names = ", ".join(_parameters_in_use(request.sampling_params))
+            return (
+                f"The request's sampling parameters ({names}) leave no token to "
+                f"choose at output token {position}: they make the model's finite "
+                f"logits {symptom}. Relax or remove them."
+            )
+        cause = self._cause(request, config)
+        if request.sampling_params is None:
+            return f"The model's pooled output was {symptom}. {cause}"
+        place = "in the prompt" if self.in_prompt else f"at output token {position}"
+        what = f"The model's logits were {symptom} {place}"
+        return f"{what}, so no token was emitted. {cause}"
+
+    def _cause(self, request: Request, config: VllmConfig) -> str:
+        found = self.diagnosis
+        if own := _own_values(request):
+            where = (
+                f"The first bad value was {found.where}. "
+                if found and found.where
+                else ""
+            )
+            return f"{where}That may come from the request's {own}: try without."
+        if found is not None:
+            return str(found)
+        if self.state is RowState.FLAT:
+            return advice.DAMAGED_WEIGHTS
+        return advice.untraced(config)
+
+
+def _own_values(request: Request) -> str | None:
+    if request.lora_request is not None:
+        return f"adapter {request.lora_request.lora_name!r}"
+    return None if request.prompt_embeds is None else "prompt_embeds"
+
+
+def _parameters_in_use(sampling_params: Any) -> list[str]:
+    names = [
+        name
+        for name, neutral in _NEUTRAL_PARAMETERS.items()
+        if getattr(sampling_params, name) not in (neutral, [], {})
+    ]
+    return names or ["temperature, or a custom logits processor"]

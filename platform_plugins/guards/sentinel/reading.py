@@ -1,0 +1,71 @@
+"""Reads the sentinel's findings out of a step's output."""
+
+import math
+from collections.abc import Iterator, Mapping
+
+import torch
+from vllm.v1.outputs import LogprobsTensors, ModelRunnerOutput
+from vllm.v1.request import Request
+
+from platform_plugins.guards.sentinel.fault import Fault
+from platform_plugins.kernels.row_scan import RowState
+
+# Fewer numbers than this can be equal by chance.
+_SHORTEST_FLAT_VECTOR = 16
+
+
+def faults_in(
+    output: ModelRunnerOutput,
+    requests: Mapping[str, Request],
+    vocab_size: int,
+    flat: bool,
+) -> dict[str, Fault]:
+    faults = dict(_in_logits(output))
+    # These are on the host by now, so they need no flag from the device.
+    for name, vector in zip(output.req_ids, output.pooler_output or (), strict=False):
+        if vector is not None and vector.is_floating_point() and name in requests:
+            is_embedding = requests[name].pooling_params.task in (
+                "embed",
+                "token_embed",
+            )
+            if state := _of_vector(vector, flat and is_embedding):
+                faults[name] = Fault(state, model_at_fault=True)
+    for name, scores in output.prompt_logprobs_dict.items():
+        if scores is not None and (state := _of_prompt(scores, vocab_size, flat)):
+            faults[name] = Fault(state, model_at_fault=True, in_prompt=True)
+    for name, chosen in output.prompt_token_id_logprobs_dict.items():
+        if chosen.isnan().any():
+            faults[name] = Fault(RowState.NAN, model_at_fault=True, in_prompt=True)
+    return faults
+
+
+def _in_logits(output: ModelRunnerOutput) -> Iterator[tuple[str, Fault]]:
+    flags = output.num_nans_in_logits
+    if not flags or min(flags.values()) >= 0:
+        return
+    output.num_nans_in_logits = None
+    for request_id, tokens in zip(
+        output.req_ids, output.sampled_token_ids, strict=True
+    ):
+        # A prompt's earlier chunks have a row of logits too, but emit no token.
+        if flags[request_id] and tokens:
+            yield request_id, Fault.from_flag(flags[request_id])
+
+
+def _of_vector(vector: torch.Tensor, flat: bool) -> RowState:
+    if not vector.isfinite().all():
+        return RowState.NAN if vector.isnan().any() else RowState.INF
+    if flat and vector.numel() >= _SHORTEST_FLAT_VECTOR:
+        return RowState.FLAT if vector.amin() == vector.amax() else RowState.HEALTHY
+    return RowState.HEALTHY
+
+
+def _of_prompt(scores: LogprobsTensors, vocab_size: int, flat: bool) -> RowState:
+    if scores.logprobs.isnan().any():
+        return RowState.NAN
+    if scores.logprobs.isposinf().any():
+        return RowState.INF
+    # Only in a flat row is the least likely token as likely as the mean.
+    is_least = scores.selected_token_ranks >= vocab_size
+    is_mean = (scores.logprobs[:, 0] + math.log(vocab_size)).abs() < 1e-4
+    return RowState.FLAT if flat and (is_least & is_mean).any() else RowState.HEALTHY

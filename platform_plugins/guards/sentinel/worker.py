@@ -1,0 +1,70 @@
+"""Puts the watch into the runner's samplers, and zeroes poisoned blocks."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from vllm.model_executor.layers.mamba.abstract import MambaBase
+
+from platform_plugins.guards.base import Mail, WorkerPart
+from platform_plugins.guards.sentinel import sampler as watched
+from platform_plugins.guards.sentinel.scheduler import DummyWeights, Scrub
+from platform_plugins.host import host
+from platform_plugins.kernels.pools import zero_blocks
+from platform_plugins.kernels.upload import upload
+from platform_plugins.log import get_logger
+from platform_plugins.mixing import mix_into
+
+logger = get_logger(__name__)
+
+
+class SentinelWorker(WorkerPart):
+    def loaded(self) -> None:
+        runner, sampler = self.owner, self.owner.sampler
+        sharded = runner.batch_sharder is not None
+        watch = watched.RowWatch(self.options.enforcing, sharded, host().row_scan())
+        self._watch, watch.flat = watch, runner.load_config.load_format != "dummy"
+        if os.environ.get("VLLM_RAISE_ON_LOGIT_NANS", "0") != "0":
+            self.obstacle = (
+                "VLLM_RAISE_ON_LOGIT_NANS asks vLLM to stop the engine instead"
+            )
+        elif sampler is None:
+            return
+        elif not isinstance(sampler, watched.Sampler) or self.config.diffusion_config:
+            self.obstacle = f"this model has its own sampler, {type(sampler).__name__}"
+        else:
+            mix_into(sampler, watched.WatchedSampler).watch = watch
+            grammars = runner.structured_outputs_worker
+            mix_into(grammars, watched.WatchedGrammar).watch = watch
+            if (verifier := runner.rejection_sampler) is not None:
+                mix_into(verifier, watched.WatchedRejectionSampler).watch = watch
+            # Only with this set does a sharded batch gather the other ranks' flags.
+            sampler.compute_nans = sharded
+
+    def cache_allocated(self) -> None:
+        # Later would be too late: an extensible cache shrinks, and some views do not.
+        if self.owner.kv_block_zeroer is None:
+            try:
+                self.owner._init_kv_zero_meta()
+            except Exception:
+                logger.exception(
+                    "The sentinel cannot zero the blocks of this KV cache."
+                )
+
+    @contextmanager
+    def obeying(self, step: Any, orders: Mail) -> Iterator[None]:
+        if scrub := orders.read(Scrub):
+            if self.owner.kv_block_zeroer is None:
+                step.new_block_ids_to_zero = None
+            for layer in self.config.compilation_config.static_forward_context.values():
+                for states in layer.kv_cache if isinstance(layer, MambaBase) else ():
+                    zero_blocks(states, upload(scrub.block_ids, states.device))
+        yield
+
+    def report(self, orders: Mail, findings: Mail) -> None:
+        if not self._watch.flat:
+            findings.put(DummyWeights())
+
+    def weights_updated(self) -> None:
+        self._watch.flat = True

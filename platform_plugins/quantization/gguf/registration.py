@@ -1,0 +1,126 @@
+"""Lets vLLM take a GGUF file as its model."""
+
+import functools
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import vllm.envs
+from vllm.config import VllmConfig, get_current_vllm_config_or_none
+from vllm.engine import arg_utils
+from vllm.logger import configure_logging_if_needed
+
+from platform_plugins.log import get_logger
+from platform_plugins.mixing import Stock, patch
+from platform_plugins.quantization.gguf import METHOD
+from platform_plugins.quantization.gguf.reference import is_gguf, locate
+
+logger = get_logger(__name__)
+
+
+def register_gguf() -> None:
+    """Everything else is imported and registered only once a GGUF model turns up."""
+    patch(arg_utils.EngineArgs, "create_engine_config")(_redirecting)
+    patch(arg_utils.EngineArgs, "create_model_config")(_redirecting)
+
+    @patch(arg_utils, "get_model_path")
+    def _(stock: Stock, model: Any, revision: str | None = None) -> Any:
+        return model if is_gguf(str(model)) else stock(model, revision)
+
+
+def prepare_gguf_worker(vllm_config: VllmConfig) -> None:
+    if vllm_config.load_config.load_format == METHOD:
+        _register_loader()
+        if vllm_config.model_config.quantization == METHOD:
+            _register_quantization()
+            _pack_every_embedding()
+
+
+def _redirecting(create: Stock, self: Any, *args: Any, **kwargs: Any) -> Any:
+    if is_gguf(str(self.model)):
+        _redirect(self, str(self.model))
+    elif self.load_format == "gguf" and is_gguf(self.model_weights):
+        # vllm-gguf-plugin wraps this method too, and has moved the name there.
+        _redirect(self, self.model_weights)
+    return create(self, *args, **kwargs)
+
+
+def _redirect(args: arg_utils.EngineArgs, model: str) -> None:
+    """Points `args` at the file for weights, and at its folders for the rest."""
+    from platform_plugins.quantization.gguf.file import GgufFile
+    from platform_plugins.quantization.gguf.folders import (
+        config_folder,
+        tokenizer_folder,
+    )
+
+    for option in ("quantization", "load_format", "config_format"):
+        if (value := getattr(args, option)) not in (None, "auto", "hf", "gguf", METHOD):
+            flag = "--" + option.replace("_", "-")
+            raise ValueError(f"{flag} {value} cannot read {model}. Leave {flag} out.")
+
+    # Outside `vllm serve`, vLLM would do this only after we have logged.
+    configure_logging_if_needed(args.create_logging_config())
+
+    def open_file(name: str, revision: str | None) -> GgufFile:
+        return GgufFile(locate(name, revision, args.hf_token, args.download_dir))
+
+    cache = Path(vllm.envs.VLLM_CACHE_ROOT, "gguf")
+    file = open_file(model, args.revision)
+    args.model = str(config_folder(file, cache))
+    tokenizer = str(args.tokenizer or model)
+    if args.skip_tokenizer_init:
+        args.tokenizer = args.model
+    elif tokenizer == model:
+        args.tokenizer = str(tokenizer_folder(file, cache))
+    elif is_gguf(tokenizer):
+        other = open_file(tokenizer, args.tokenizer_revision)
+        args.tokenizer = str(tokenizer_folder(other, cache))
+    args.model_weights = str(file.path)
+    args.served_model_name = args.served_model_name or model
+    args.load_format, args.config_format = METHOD, "hf"
+    # A file of plain floats gets the platform's dense kernels.
+    args.quantization = METHOD if file.is_quantized else None
+    if file.is_quantized:
+        _register_quantization()
+    other_plugin = ", not vllm-gguf-plugin," if find_spec("vllm_gguf_plugin") else ""
+    logger.info(
+        "vllm-platform-plugins%s loads %s. Its config is in %s.",
+        other_plugin,
+        file.path,
+        args.model,
+    )
+
+
+@functools.cache
+def _register_quantization() -> None:
+    from vllm.model_executor.layers.quantization import register_quantization_config
+
+    from platform_plugins.quantization.gguf.quant_config import GgufConfig
+
+    register_quantization_config(METHOD)(GgufConfig)
+
+
+@functools.cache
+def _register_loader() -> None:
+    from vllm.model_executor.model_loader import register_model_loader
+
+    from platform_plugins.quantization.gguf.loader import GgufLoader
+
+    register_model_loader(METHOD)(GgufLoader)
+
+
+@functools.cache
+def _pack_every_embedding() -> None:
+    from vllm.model_executor.custom_op import op_registry_oot
+    from vllm.model_executor.layers import vocab_parallel_embedding as embeddings
+
+    vllms = embeddings.VocabParallelEmbedding
+
+    @patch(op_registry_oot.get(vllms.__name__, vllms), "__init__")  # or the host's
+    def _(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> None:
+        config = get_current_vllm_config_or_none()
+        quant_config = config.quant_config if config else None
+        is_bare = len(args) == 2 and "quant_config" not in kwargs
+        if is_bare and quant_config and quant_config.get_name() == METHOD:
+            kwargs["quant_config"] = quant_config
+        stock(self, *args, **kwargs)
