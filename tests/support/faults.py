@@ -71,10 +71,10 @@ class Faults:
 
     def probe_corrupt_layer(self, name, skip=0, times=1, value="nan"):
         layer = self.model_runner.model.get_submodule(name)
-        forward, calls = layer.forward, iter(range(-skip, 10**9))
+        calls = iter(range(-skip, 10**9))
 
         def corrupt(*args, **kwargs):
-            output = forward(*args, **kwargs)
+            output = type(layer).forward(layer, *args, **kwargs)  # headroom changes it
             is_served = get_forward_context().attn_metadata is not None
             if is_served and 0 <= next(calls) < times:
                 values = output[0] if isinstance(output, tuple) else output

@@ -1,0 +1,182 @@
+"""Run as a program, with vllm-ascend's wheel and the simulated NPU on the path.
+
+Arguments: the name of a check, and its models.
+What the simulator lacks of the vendor's libraries is a mock, so nothing is served.
+"""
+
+import importlib.abc
+import importlib.machinery
+import sys
+from unittest import mock
+
+MOCKED = ("torch_npu.", "fla_npu.", "scipy.")
+
+
+class Mocks(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    def find_spec(self, name, path, target=None):
+        if f"{name}.".startswith(MOCKED):
+            return importlib.machinery.ModuleSpec(name, self, is_package=True)
+
+    def exec_module(self, module):
+        module.__getattr__, module.__version__ = or_mock(None), "9.9"
+
+
+def or_mock(stock):
+    def attribute(name):
+        if name.startswith("__"):
+            raise AttributeError(name)
+        try:
+            return stock(name) if stock else mock.MagicMock(name=name)
+        except AttributeError:
+            return mock.MagicMock(name=name)
+
+    return attribute
+
+
+def prepare_the_machine():
+    sys.modules["triton"] = sys.modules["vllm.cumem_allocator"] = None
+    sys.modules["acl"] = sys.modules["acl.rt"] = mock.MagicMock()
+    sys.meta_path.append(Mocks())
+    import torch
+    import torch_npu
+
+    torch_npu.__getattr__ = or_mock(torch_npu.__getattr__)
+    torch_npu.npu.__getattr__ = or_mock(None)
+    torch_npu.npu.Event, torch_npu.npu.Stream = torch.Event, torch.Stream
+    torch_npu.npu.get_soc_version = lambda: 223  # a 910B3
+    torch.distributed.is_hccl_available = lambda: True
+
+
+def configure(model, **additional):
+    from vllm.engine.arg_utils import AsyncEngineArgs
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    parser = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser())
+    flags = ["--model", model, "--dtype=float16", "--enforce-eager", "--no-runaway"]
+    flags += [f"--additional-config.{k}={v}" for k, v in additional.items()]
+    return AsyncEngineArgs.from_cli_args(
+        parser.parse_args(flags)
+    ).create_engine_config()
+
+
+def check_configuration(model):
+    from vllm.platforms import current_platform
+
+    from platform_plugins.host import host
+    from platform_plugins.options import options_of
+
+    config = configure(model, weight_nz_mode=2)
+    assert type(current_platform).__module__ == "vllm_ascend.platform"
+    assert not options_of(config).runaway
+    assert list(host().obstacles(config)) == ["headroom"]
+    try:
+        configure(model, misspelt=1, refresh="true")
+    except ValueError as error:
+        assert "misspelt" in str(error)  # noqa: PT017
+    else:
+        raise AssertionError("its check of additional_config did not run")
+
+
+def check_its_own_methods_stay(model):
+    from vllm.model_executor.layers.quantization import get_quantization_config
+
+    configure(model)
+    assert get_quantization_config("compressed-tensors").__module__.startswith(
+        "vllm_ascend"
+    )
+    assert get_quantization_config("awq").__module__.startswith("platform_plugins")
+
+
+def start_worker(model):
+    """Its real constructor, and its runner without the buffers that it allocates."""
+    from vllm.config import set_current_vllm_config
+    from vllm.utils.network_utils import get_file_store_init_method
+    from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
+    from vllm.v1.worker.worker_base import WorkerWrapperBase
+
+    config, wrapper = configure(model), WorkerWrapperBase()
+    store = get_file_store_init_method()
+    arguments = {"local_rank": 0, "rank": 0, "distributed_init_method": store}
+    wrapper.init_worker([{"vllm_config": config, **arguments}])
+    from vllm_ascend.worker.v2.model_runner import NPUModelRunner
+
+    def init_device():
+        init_worker_distributed_environment(config, 0, store, 0, "gloo")
+        wrapper.worker.model_runner = object.__new__(NPUModelRunner)
+
+    wrapper.worker.init_device = init_device
+    with set_current_vllm_config(config):
+        wrapper.init_device()
+    return config, wrapper.worker
+
+
+def check_mixins(model):
+    def packages(cls):
+        names = (base.__module__.partition(".")[0] for base in cls.__mro__[1:])
+        return list(dict.fromkeys(names))[:3]
+
+    config, worker = start_worker(model)
+    assert worker.guards.off == {"runaway": "the options ask so"}, worker.guards.off
+    classes = [type(worker), type(worker.model_runner)]
+    for name in ("RecomputeScheduler", "AsyncRecomputeScheduler"):
+        config.scheduler_config.scheduler_cls = (
+            f"vllm_ascend.core.recompute_scheduler.{name}"
+        )
+        classes.append(config.scheduler_config.get_scheduler_cls())
+    config.scheduler_config.scheduler_cls = None
+    config.scheduler_config.async_scheduling = False
+    classes.append(config.scheduler_config.get_scheduler_cls())
+    assert "Balance" in classes[-1].__name__
+    for cls in classes:
+        assert packages(cls) == ["platform_plugins", "vllm_ascend", "vllm"], cls.__mro__
+
+
+def check_layer(model, dequantized):
+    import torch
+    from safetensors.torch import load_file
+    from vllm.config import set_current_vllm_config
+    from vllm.model_executor.model_loader import get_model
+
+    config, _ = start_worker(model)
+    with set_current_vllm_config(config):
+        loaded = get_model(vllm_config=config)
+    name = "model.layers.1.mlp.down_proj"
+    layer = loaded.get_submodule(name)
+    assert type(layer).__module__.startswith("vllm_ascend")
+    assert layer.packed.parts[0].choice.kernel == "ascend"
+    weight = load_file(f"{dequantized}/model.safetensors")[f"{name}.weight"].float()
+    x = torch.randn(3, weight.shape[1]).half()
+    with set_current_vllm_config(config):
+        output = layer(x.to("npu"))[0].cpu().float()
+    expected = x.float() @ weight.T
+    assert (output - expected).norm() < 0.02 * expected.norm()
+    if model.endswith(".gguf"):
+        assert hasattr(loaded.model.embed_tokens, "packed")
+
+
+def check_experts(model):
+    import torch
+    from vllm.config import set_current_vllm_config
+    from vllm.model_executor.model_loader import get_model
+
+    config, _ = start_worker(model)
+    from vllm_ascend.ops.fused_moe.routed_experts import AscendRoutedExperts
+
+    with set_current_vllm_config(config):
+        modules = get_model(vllm_config=config).modules()
+    layer = next(m for m in modules if isinstance(m, AscendRoutedExperts))
+    x, weights = torch.randn(3, 64).half(), torch.full((3, 2), 0.5)
+    routed = (t.to("npu") for t in (x, weights, torch.tensor([[0, 1]] * 3)))
+    output = layer.quant_method.apply(layer, *routed, None, None).routed_out.cpu()
+    assert output.shape == x.shape
+    assert output.isfinite().all()
+
+
+if __name__ == "__main__":
+    prepare_the_machine()
+    from vllm.model_executor.models import registry
+
+    registry._run_in_subprocess = lambda inspect: inspect()  # which would have no mocks
+    check, *arguments = sys.argv[1:]
+    globals()[f"check_{check}"](*arguments)
+    print("it holds")
