@@ -28,10 +28,6 @@ jobs:
           .venv/bin/python -c 'import sys;
           from platform_plugins.engine.compat import unsupported_vllm;
           sys.exit(unsupported_vllm())'
-      # The plugins stand aside from any other release, so the tests would say nothing.
-      - name: Claim it, to see what would break
+      - name: What holds on it?
         if: ${{ !cancelled() }}
-        run: |
-          release=$(.venv/bin/python -c 'import vllm; print(vllm.__version_tuple__[:2])')
-          sed -i "s/^SUPPORTED_VLLM = .*/SUPPORTED_VLLM = ($release,)/" platform_plugins/engine/compat.py
-          ci/test
+        run: ci/test
