@@ -32,7 +32,7 @@ def other(tmp_path_factory):
 
 @pytest.fixture
 def model(checkpoints):
-    return overflows.overflowing(checkpoints, "qwen3", overflows.stream)
+    return overflows.overflowing(checkpoints, "qwen3", overflows.values)
 
 
 @full
