@@ -9,6 +9,7 @@ from vllm.config import CompilationMode, VllmConfig
 from vllm.platforms import current_platform
 from vllm.triton_utils.dispatcher import register_kernels
 
+from cpu_plugin import HARDWARE
 from cpu_plugin.dense import DenseGemm, check_dense_gemm
 from platform_plugins.kernel_choice import choose_declared
 from platform_plugins.options import options_of
@@ -44,7 +45,7 @@ def _prepare_layer(vllm_config: VllmConfig, layer: Any, remove_weight: bool) -> 
         return
     layer.choice, kind = choose_declared(
         f"{str(weight.dtype).removeprefix('torch.')} matmuls",
-        current_platform.hardware().dense_gemms,
+        current_platform.hardware().dense_gemms or HARDWARE.dense_gemms,
         options_of(vllm_config).gemm_kernel,
         lambda kind: None if kind.supports(weight) else _UNSUPPORTED,
         lambda kind: check_dense_gemm(kind, weight.dtype),
