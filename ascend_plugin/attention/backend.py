@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from vllm.config import get_current_vllm_config_or_none
-from vllm.v1.attention.backend import AttentionBackend, AttentionImpl
+from vllm.v1.attention.backend import AttentionBackend
 from vllm.v1.kv_cache_interface import AttentionSpec
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
@@ -14,63 +14,37 @@ from ascend_plugin.attention.conformance import ASCEND_PAGED, load_cases
 from ascend_plugin.attention.layer import PagedAttention, log_fallback
 from platform_plugins.attention.check import choose_checked
 from platform_plugins.attention.step_builder import AttentionStepBuilder
+from platform_plugins.attention.torch_backend import TorchAttentionImpl
+from platform_plugins.kernel_choice import Choice
 from platform_plugins.kernels.attention_step import AttentionStep
 
 
-class AscendAttentionImpl(AttentionImpl):
-    def __init__(
-        self,
-        num_heads: int,
-        head_size: int,
-        scale: float,
-        num_kv_heads: int,
-        alibi_slopes: list[float] | None,
-        sliding_window: int | None,
-        kv_cache_dtype: str,
-        logits_soft_cap: float | None,
-        attn_type: str,
-        kv_sharing_target_layer_name: str | None,
-        sinks: None = None,  # a layer that has some goes to another backend
-    ) -> None:
-        self.num_heads = num_heads
-        self.head_size = head_size
-        self.scale = float(scale)
-        self.num_kv_heads = num_kv_heads
-        self.kv_cache_dtype = kv_cache_dtype
-        self.kv_sharing_target_layer_name = kv_sharing_target_layer_name
+class AscendAttentionImpl(TorchAttentionImpl):
+    def choose_kernel(self) -> Choice:
         self.attention = PagedAttention(
-            num_heads,
-            num_kv_heads,
-            head_size,
+            self.num_heads,
+            self.num_kv_heads,
+            self.head_size,
             self.scale,
-            sliding_window,
-            logits_soft_cap,
-            None
-            if alibi_slopes is None
-            else torch.tensor(alibi_slopes, dtype=torch.float32),
+            self.sliding_window,
+            self.logits_soft_cap,
+            self.alibi_slopes,
         )
         if self.attention.objection:
             log_fallback(self.attention.objection)
-        cases = load_cases(self.attention)
-        self.choice = choose_checked(self, ASCEND_PAGED, cases=cases)
+        return choose_checked(self, ASCEND_PAGED, cases=load_cases(self.attention))
 
-    def forward(
+    def attend_paged(
         self,
-        layer: torch.nn.Module,
         query: torch.Tensor,
         key: torch.Tensor,
         value: torch.Tensor,
         kv_cache: torch.Tensor,
-        attn_metadata: AttentionStep | None,
+        step: AttentionStep,
         output: torch.Tensor,
-        output_scale: torch.Tensor | None = None,
-        output_block_scale: torch.Tensor | None = None,
-    ) -> torch.Tensor:
-        if attn_metadata is None:  # vLLM's memory profiling run, which has no cache
-            return output.zero_()
+    ) -> None:
         new_entries = None if self.kv_sharing_target_layer_name else (key, value)
-        self.attention(query, new_entries, kv_cache, attn_metadata, output)
-        return output
+        self.attention(query, new_entries, kv_cache, step, output)
 
 
 class AscendAttentionBackend(AttentionBackend):

@@ -2,14 +2,12 @@
 
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise
 
 import torch
 from torch.nn.functional import pad
 
 from ascend_plugin.attention import limits
 from ascend_plugin.attention.layer import PagedAttention
-from platform_plugins.kernels.attention_step import AttentionStep
 from platform_plugins.kernels.conformance.attention import Implementation, make_check
 from platform_plugins.kernels.conformance.attention_cases import CASES as CORE_CASES
 from platform_plugins.kernels.conformance.attention_cases import Case
@@ -82,7 +80,6 @@ def load_cases(layer: PagedAttention) -> tuple[Case, ...]:
 
 def _prepare(inputs: Inputs, output: torch.Tensor) -> Launch:
     query, device = inputs.query, inputs.query.device
-    starts, seq_lens = inputs.query_start_loc.tolist(), inputs.seq_lens.tolist()
     if query.dtype not in limits.DTYPES or inputs.sinks is not None:
         raise Unsupported("TORCH_PAGED serves float32 and sinks")
     if inputs.kv_cache.dtype != query.dtype:
@@ -93,7 +90,7 @@ def _prepare(inputs: Inputs, output: torch.Tensor) -> Launch:
     # The new tokens come out of the cache, so that the launch has to write them.
     entries = inputs.kv_cache.cpu().transpose(1, 2).contiguous()
     num_blocks, block_size, num_kv_heads, _ = entries.shape
-    slots = _slots(inputs.block_table.cpu(), starts, seq_lens)
+    slots = inputs.slots()
     by_slot = entries.flatten(0, 1)
     key, value = by_slot[slots].to(device).chunk(2, dim=-1)
     by_slot[slots] = entries[0, 0].clone()
@@ -102,9 +99,7 @@ def _prepare(inputs: Inputs, output: torch.Tensor) -> Launch:
     padding = (0, limits.padded_head_size(head_size) - head_size)
     planes = pad(torch.stack(entries.chunk(2, dim=-1)), padding).contiguous()
     kv_cache = planes.to(device).view(2, num_blocks, block_size, -1).transpose(0, 1)
-    step = AttentionStep(
-        starts[-1], starts, seq_lens, inputs.block_table, slots.to(device), True
-    )
+    step = inputs.step(slots.to(device))
     layer = PagedAttention(
         num_heads,
         num_kv_heads,
@@ -115,14 +110,6 @@ def _prepare(inputs: Inputs, output: torch.Tensor) -> Launch:
         inputs.alibi_slopes,
     )
     return partial(layer, query, (key, value), kv_cache, step, output)
-
-
-def _slots(table: torch.Tensor, starts: list[int], seq_lens: list[int]) -> torch.Tensor:
-    slots, size = [], limits.BLOCK_SIZE
-    for row, (start, end) in enumerate(pairwise(starts)):
-        positions = torch.arange(seq_lens[row] - (end - start), seq_lens[row])
-        slots.append(table[row, positions // size] * size + positions % size)
-    return torch.cat(slots)
 
 
 ASCEND_PAGED = Implementation("ASCEND_PAGED", _prepare, capturable=False)

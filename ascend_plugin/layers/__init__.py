@@ -7,10 +7,9 @@ from functools import cache
 @cache
 def register_layers() -> None:
     """Call it in each worker, before the model is built."""
-    from ascend_plugin.layers.custom_ops import register_custom_ops
+    from ascend_plugin.layers import fused
     from ascend_plugin.layers.routing import define_routing_operators
-    from ascend_plugin.layers.transformers_rotary import fuse_rotary_in_new_models
+    from platform_plugins.engine.platforms.fused_layers import replace_layers
 
-    register_custom_ops()
-    fuse_rotary_in_new_models()
+    replace_layers(fused, "Ascend")
     define_routing_operators()

@@ -5,8 +5,6 @@ from functools import cache
 import torch
 import torch_npu
 
-from platform_plugins.kernels.fused_layers import spread_angles as spread_angles
-
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _ROTARY_DIM_LIMIT = 896
 _ROTARY_HEADS_LIMIT = 1000

@@ -1,5 +1,8 @@
 """Picks each token's experts. vLLM's routers call its CUDA extension for that."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 
 _OUTPUTS = "Tensor(a!) weights, Tensor(b!) ids, Tensor(c!) sources"
@@ -28,8 +31,8 @@ def define_routing_operators() -> None:
     # First, since it loads the extension if there is one, which defines these names.
     import vllm._custom_ops  # noqa: F401
 
-    operators = {
-        "topk_softmax": (_topk_softmax, "Tensor? is_padding"),
+    operators: dict[str, tuple[Callable[..., None], str]] = {
+        "topk_softmax": (partial(_topk, lambda x: x.softmax(1)), "Tensor? is_padding"),
         "topk_sigmoid": (_topk_sigmoid, "float factor, Tensor? is_padding"),
     }
     for name, (function, rest) in operators.items():
@@ -39,7 +42,8 @@ def define_routing_operators() -> None:
 
 
 # vLLM's callers throw `sources` away, so it is left unwritten.
-def _topk_softmax(
+def _topk(
+    score: Callable[[torch.Tensor], torch.Tensor],
     weights: torch.Tensor,
     ids: torch.Tensor,
     sources: torch.Tensor,
@@ -48,10 +52,12 @@ def _topk_softmax(
     bias: torch.Tensor | None = None,
     is_padding: torch.Tensor | None = None,
 ) -> None:
-    scores = logits.float().softmax(dim=1)
-    _write(
-        weights, ids, top_experts(scores, ids.shape[1], renormalize, bias), is_padding
-    )
+    chosen = top_experts(score(logits.float()), ids.shape[1], renormalize, bias)
+    weights.copy_(chosen[0])
+    ids.copy_(chosen[1])
+    if is_padding is not None:
+        weights.masked_fill_(is_padding[:, None], 0)
+        ids.masked_fill_(is_padding[:, None], -1)
 
 
 def _topk_sigmoid(
@@ -64,21 +70,5 @@ def _topk_sigmoid(
     factor: float = 1.0,
     is_padding: torch.Tensor | None = None,
 ) -> None:
-    scores = logits.float().sigmoid()
-    _write(
-        weights, ids, top_experts(scores, ids.shape[1], renormalize, bias), is_padding
-    )
+    _topk(torch.sigmoid, weights, ids, sources, logits, renormalize, bias, is_padding)
     weights *= factor
-
-
-def _write(
-    weights: torch.Tensor,
-    ids: torch.Tensor,
-    chosen: tuple[torch.Tensor, torch.Tensor],
-    is_padding: torch.Tensor | None,
-) -> None:
-    weights.copy_(chosen[0])
-    ids.copy_(chosen[1])
-    if is_padding is not None:
-        weights.masked_fill_(is_padding[:, None], 0)
-        ids.masked_fill_(is_padding[:, None], -1)

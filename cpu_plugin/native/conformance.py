@@ -5,7 +5,6 @@ from functools import partial
 import torch
 
 from cpu_plugin.native import attention, fused, library
-from platform_plugins.kernels.attention_step import AttentionStep
 from platform_plugins.kernels.conformance import attention as attention_table
 from platform_plugins.kernels.conformance import layers as layers_table
 from platform_plugins.kernels.conformance.attention_inputs import Inputs
@@ -20,12 +19,7 @@ def _prepare(inputs: Inputs, output: torch.Tensor) -> Launch:
         raise Unsupported("no float8 cache")
     if inputs.soft_cap or inputs.alibi_slopes is not None or inputs.sinks is not None:
         raise Unsupported("TORCH_PAGED serves soft caps, ALiBi and sinks")
-    starts = inputs.query_start_loc.tolist()
-    no_slots = inputs.seq_lens.new_empty(0)  # the cache is already written
-    step = AttentionStep(
-        starts[-1], starts, inputs.seq_lens.tolist(), inputs.block_table, no_slots, True
-    )
-    num_heads = inputs.query.shape[1]
+    step, num_heads = inputs.step(), inputs.query.shape[1]
     plan = attention.Plan(step, inputs.kv_cache, num_heads, inputs.sliding_window)
     return partial(plan.attend, inputs.query, inputs.kv_cache, output, inputs.scale)
 

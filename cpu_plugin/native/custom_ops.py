@@ -21,26 +21,7 @@ class OnUnlessNamed:
         return f"-{cls.name}" not in get_cached_compilation_config().custom_ops
 
 
-class NativeRMSNorm(OnUnlessNamed, fused_layers.FusedRMSNorm):
-    kernels = fused
-
-
-class NativeGemmaRMSNorm(OnUnlessNamed, fused_layers.FusedGemmaRMSNorm):
-    kernels = fused
-
-
-class NativeSiluAndMul(OnUnlessNamed, fused_layers.FusedSiluAndMul):
-    kernels = fused
-
-
-class NativeRotaryEmbedding(OnUnlessNamed, fused_layers.FusedRotaryEmbedding):
-    kernels = fused
-
-
 class NativeRotation(transformers_rotary.FusedRotation):
-    layer = NativeRotaryEmbedding
-    kernels = fused
-
     def rotate(
         self, q: torch.Tensor, k: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor
     ) -> Pair:
@@ -58,7 +39,4 @@ def register_layers() -> None:
         log_choice(job, "plain torch", f"native {why}")
         return
     log_choice(job, "native", "the first choice")
-    fused_layers.replace_layers(
-        NativeRMSNorm, NativeGemmaRMSNorm, NativeSiluAndMul, NativeRotaryEmbedding
-    )
-    transformers_rotary.fuse_rotary_in_new_models(NativeRotation)
+    fused_layers.replace_layers(fused, "Native", OnUnlessNamed, rotation=NativeRotation)

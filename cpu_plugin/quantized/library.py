@@ -4,15 +4,15 @@ import ctypes
 import functools
 from pathlib import Path
 
-import torch
-
 from cpu_plugin.native.compiler import built, why_not
 from cpu_plugin.replay.tape import taped
 
 
 class Library:
-    def __init__(self, path: Path) -> None:
-        library = ctypes.CDLL(str(path))
+    def __init__(self, capability: str | None = None) -> None:
+        library = ctypes.CDLL(
+            str(built(Path(__file__).with_name("panels.c"), capability))
+        )
         pointer, count, small = ctypes.c_void_p, ctypes.c_int64, ctypes.c_int
         self.lanes = ctypes.c_int32.in_dll(library, "lanes").value
         library.multiply.argtypes = [*[pointer] * 7, count, count, *[small] * 4]
@@ -22,13 +22,9 @@ class Library:
 
 @functools.cache
 def load() -> Library:
-    return build(torch.backends.cpu.get_cpu_capability())
+    return Library()
 
 
 @functools.cache
 def why_unavailable() -> str | None:
     return why_not(load)
-
-
-def build(capability: str) -> Library:
-    return Library(built(Path(__file__).with_name("panels.c"), capability))

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from vllm.config import VllmConfig
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import (
     QwenGatedDeltaNetAttention,
@@ -35,10 +34,8 @@ class Sequences:
 
 
 class StateStepBuilder(AttentionMetadataBuilder):
-    def __init__(
-        self, spec: Any, names: list[str], config: VllmConfig, device: torch.device
-    ) -> None:
-        super().__init__(spec, names, config, device)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:  # vLLM's is abstract
+        super().__init__(*args, **kwargs)
 
     def build(
         self,

@@ -1,25 +1,17 @@
 """Brings a step's lengths to the host once, so that no layer waits for the device."""
 
 from itertools import pairwise
+from typing import Any
 
-import torch
-from vllm.config import VllmConfig
 from vllm.v1.attention.backend import AttentionMetadataBuilder, CommonAttentionMetadata
-from vllm.v1.kv_cache_interface import AttentionSpec
 
 from platform_plugins.kernels.attention_step import AttentionStep
 
 
 class AttentionStepBuilder(AttentionMetadataBuilder):
-    def __init__(
-        self,
-        kv_cache_spec: AttentionSpec,
-        layer_names: list[str],
-        vllm_config: VllmConfig,
-        device: torch.device,
-    ) -> None:
-        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
-        self._speculates = vllm_config.speculative_config is not None
+    def __init__(self, *args: Any, **kwargs: Any) -> None:  # vLLM's is abstract
+        super().__init__(*args, **kwargs)
+        self._speculates = self.vllm_config.speculative_config is not None
 
     def build(
         self,

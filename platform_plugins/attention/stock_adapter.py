@@ -100,22 +100,18 @@ def _config(
 
 
 def _metadata(inputs: Inputs) -> CommonAttentionMetadata:
-    starts, lengths = inputs.query_start_loc.cpu(), inputs.seq_lens.cpu()
-    counts, size = starts.diff(), inputs.kv_cache.shape[2]
-    requests = torch.arange(len(lengths)).repeat_interleave(counts)
-    positions = torch.arange(len(requests)) + (lengths - starts[1:])[requests]
-    blocks = inputs.block_table.cpu()[requests, positions // size]
+    lengths, slots = inputs.seq_lens.cpu(), inputs.slots()
     return CommonAttentionMetadata(
         query_start_loc=inputs.query_start_loc,
-        query_start_loc_cpu=starts,
+        query_start_loc_cpu=inputs.query_start_loc.cpu(),
         seq_lens=inputs.seq_lens,
         seq_lens_cpu_upper_bound=lengths,
         num_reqs=len(lengths),
-        num_actual_tokens=len(requests),
+        num_actual_tokens=len(slots),
         max_query_len=inputs.max_query_len,
         max_seq_len=int(lengths.max()),
         block_table_tensor=inputs.block_table,
-        slot_mapping=(blocks * size + positions % size).to(inputs.query.device),
+        slot_mapping=slots.to(inputs.query.device),
     )
 
 

@@ -11,7 +11,7 @@ tokens are ever read, so stale NaN elsewhere in the cache cannot reach an output
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -70,35 +70,21 @@ def plan_step(
     """The plan that every layer of this kind shares for the step."""
     return step.planned(
         (AttentionPlan, kv_cache.shape, kv_cache.stride(), num_heads, sliding_window),
-        lambda: plan_attention(
-            kv_cache,
-            step.block_table,
-            step.slot_mapping,
-            step.query_start_loc,
-            step.seq_lens,
-            num_heads,
-            sliding_window,
-            step.all_have_slots,
-        ),
+        lambda: _plan(step, kv_cache, num_heads, sliding_window),
     )
 
 
-def plan_attention(
+def _plan(
+    step: AttentionStep,
     kv_cache: torch.Tensor,
-    block_table: torch.Tensor,
-    slot_mapping: torch.Tensor,
-    query_start_loc: Sequence[int],
-    seq_lens: Sequence[int],
     num_heads: int,
     sliding_window: int | None,
-    all_have_slots: bool = False,
 ) -> AttentionPlan:
     """Plans causal attention for every cache with this one's shape and strides."""
     _, num_kv_heads, block_size, row_size = kv_cache.shape
+    block_table, slots = step.block_table, step.slot_mapping
     groups: dict[tuple[int, int], list[_Span]] = defaultdict(list)
-    for num_queries, span in _split_into_spans(
-        query_start_loc, seq_lens, num_heads, sliding_window
-    ):
+    for num_queries, span in _split_into_spans(step, num_heads, sliding_window):
         # Grouping by the power of two keeps padding under half of a tile.
         groups[num_queries, max(span.num_keys, 64).bit_length()].append(span)
 
@@ -114,8 +100,8 @@ def plan_attention(
             for i in range(0, len(spans), batch)
         ]
 
-    written_tokens = None if all_have_slots else (slot_mapping >= 0).nonzero()[:, 0]
-    slots = slot_mapping if written_tokens is None else slot_mapping[written_tokens]
+    written_tokens = None if step.all_have_slots else (slots >= 0).nonzero()[:, 0]
+    slots = slots if written_tokens is None else slots[written_tokens]
     rows = _cache_rows(
         kv_cache, slots[:, None] // block_size, slots[:, None] % block_size
     )
@@ -197,18 +183,15 @@ def paged_attention(
 
 
 def _split_into_spans(
-    query_start_loc: Sequence[int],
-    seq_lens: Sequence[int],
-    num_heads: int,
-    sliding_window: int | None,
+    step: AttentionStep, num_heads: int, sliding_window: int | None
 ) -> Iterator[tuple[int, _Span]]:
-    for request, seq_len in enumerate(seq_lens):
-        start, end = query_start_loc[request], query_start_loc[request + 1]
+    for request, seq_len in enumerate(step.seq_lens):
+        start, end = step.query_start_loc[request : request + 2]
         reach = sliding_window or seq_len
         fitting = _TILE_ELEMENTS // (num_heads * max(1, min(reach, seq_len)))
-        step = min(max(fitting, _MIN_TILE_QUERIES), _MAX_TILE_QUERIES)
-        for token in range(start, end, step):
-            num_queries = min(step, end - token)
+        size = min(max(fitting, _MIN_TILE_QUERIES), _MAX_TILE_QUERIES)
+        for token in range(start, end, size):
+            num_queries = min(size, end - token)
             position = seq_len - (end - token)
             first_key = max(0, position - reach + 1)
             num_keys = position + num_queries - first_key

@@ -6,10 +6,8 @@ from typing import Any
 import torch
 
 
-def upload(
-    values: Sequence[Any], device: torch.device, dtype: torch.dtype | None = None
-) -> torch.Tensor:
+def upload(values: Sequence[Any], device: torch.device) -> torch.Tensor:
     # From memory that is not pinned, even a non-blocking copy waits.
     pinned = device.type != "cpu"
-    on_host = torch.tensor(values, dtype=dtype, device="cpu", pin_memory=pinned)
+    on_host = torch.tensor(values, device="cpu", pin_memory=pinned)
     return on_host.to(device, non_blocking=True)

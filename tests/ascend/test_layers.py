@@ -1,6 +1,7 @@
 """The fused norms, rotary, SwiGLU and routing on the simulated device."""
 
 import logging
+from functools import partial
 
 import pytest
 import torch
@@ -18,10 +19,13 @@ from vllm.model_executor.models.transformers.fusers.rms_norm import (
     TPAwareRMSNorm,
 )
 
-from ascend_plugin.layers import conformance, register_layers
-from ascend_plugin.layers.transformers_rotary import FusedRotation, fuse_rotary
+from ascend_plugin.layers import conformance, fused, register_layers
 from ascend_plugin.platform import AscendPlatform
 from platform_plugins import kernel_choice
+from platform_plugins.engine.platforms.transformers_rotary import (
+    FusedRotation,
+    fuse_rotary,
+)
 from platform_plugins.kernels.conformance.compare import TOLERANCES, compare
 from platform_plugins.kernels.conformance.runner import Status, run_check
 from tests.support.npu import counts
@@ -177,7 +181,7 @@ def test_rotary_in_transformers_models(name, rope, launches, logged, monkeypatch
     file = type(model.rotary_emb).__init__.__globals__
     stock = file["apply_rotary_pos_emb"]
     monkeypatch.setitem(file, "apply_rotary_pos_emb", stock)
-    fuse_rotary(model)
+    fuse_rotary(model, partial(FusedRotation, fused))
     q, k = draw(1, 5, 4, 16).transpose(1, 2), draw(1, 5, 2, 16).transpose(1, 2)
     inputs = (q, k, *model.rotary_emb(q, torch.arange(5)[None]))
     counts.clear()
@@ -191,7 +195,7 @@ def test_rotary_in_transformers_models(name, rope, launches, logged, monkeypatch
 
 
 def test_tracing_sees_the_stock_rotation():
-    rotation = FusedRotation(lambda q, k, cos, sin, _: (q * cos, k * sin))
+    rotation = FusedRotation(fused, lambda q, k, cos, sin, _: (q * cos, k * sin))
     traced = torch.fx.symbolic_trace(lambda q, k, cos, sin: rotation(q, k, cos, sin))
     assert "q * cos" in traced.code
 

@@ -211,7 +211,7 @@ def test_builds_for_narrower_vectors(capability, monkeypatch):
     here = torch.backends.cpu.get_cpu_capability()
     if capability == "AVX2" and here != "AVX512":
         pytest.skip("the other tests cover this CPU's widest vectors")
-    built = library.build(capability)
+    built = library.Library(capability)
     monkeypatch.setattr(library, "load", lambda: built)
     for name in READABLE:
         weight = random_weight(name, 19, 512, seed=0, group_size=32)

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from platform_plugins.kernels import torch_attention
+from platform_plugins.kernels.attention_step import AttentionStep
 from platform_plugins.kernels.conformance import check_attention
 from platform_plugins.kernels.conformance.attention import TORCH_PAGED, make_check
 from platform_plugins.kernels.conformance.attention_cases import CASES
@@ -25,7 +26,8 @@ def test_new_tokens_are_written_to_their_slots_and_nowhere_else(heads_first):
     cache = torch.zeros(4, 16, 2, 64).transpose(1, 2)
     cache = cache.contiguous() if heads_first else cache
     table, slots = torch.tensor([[3, 1]]), torch.tensor([63, 16, -1])
-    plan = torch_attention.plan_attention(cache, table, slots, [0, 2], [17], 4, None)
+    step = AttentionStep(2, [0, 2], [17], table, slots, all_have_slots=False)
+    plan = torch_attention.plan_step(step, cache, 4, None)
     entries, expected = torch.randn(3, 2, 64), cache.clone()
     expected[3, :, 15], expected[1, :, 0] = entries[:2]
     torch_attention.write_cache(*entries.chunk(2, dim=-1), cache, plan)

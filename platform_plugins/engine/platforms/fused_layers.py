@@ -1,7 +1,7 @@
 """vLLM's norm, rotary and SwiGLU layers, on a device's `FusedKernels`."""
 
-import types
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 from vllm.model_executor.custom_op import CustomOp
@@ -12,6 +12,10 @@ from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 # Imported so that its subclasses of the norms exist when we look for them.
 from vllm.model_executor.models.transformers.fusers import rms_norm  # noqa: F401
 
+from platform_plugins.engine.platforms.transformers_rotary import (
+    FusedRotation,
+    fuse_rotary_in_new_models,
+)
 from platform_plugins.kernel_choice import log_choice
 from platform_plugins.kernels.fused_layers import FusedKernels, spread_angles
 
@@ -98,16 +102,36 @@ class FusedRotaryEmbedding(RotaryEmbedding):
     forward_cpu = forward_oot
 
 
-def replace_layers(*layers: type[CustomOp]) -> None:
-    """Each is a subclass of one of the above that sets `kernels`."""
-    for ours in layers:
-        (stock,) = ours.__bases__[-1].__bases__
+def replace_layers(
+    kernels: FusedKernels,
+    prefix: str,
+    *mixins: type,
+    rotation: type[FusedRotation] = FusedRotation,
+) -> None:
+    """Call it once, before the model is built. `prefix` begins each class's name."""
+
+    def register(stock: type[CustomOp], *bases: type) -> type[CustomOp]:
+        ours: type[CustomOp] = type(
+            prefix + stock.__name__, bases, {"kernels": kernels}
+        )
+        CustomOp.register_oot(ours, name=stock.__name__)
+        # Registering renames it, after which "-rms_norm" in `custom_ops` would miss it.
+        ours.name = stock.name
+        return ours
+
+    for fused in (
+        FusedRMSNorm,
+        FusedGemmaRMSNorm,
+        FusedSiluAndMul,
+        FusedRotaryEmbedding,
+    ):
+        (stock,) = fused.__bases__
+        ours = register(stock, *mixins, fused)
         # vLLM looks a replacement up by the exact class, so each subclass needs one.
-        subclasses = list(_same_arithmetic(stock))
-        _replace(stock, ours)
-        prefix = ours.__name__.removesuffix(stock.__name__)
-        for cls in subclasses:
-            _replace(cls, types.new_class(prefix + cls.__name__, (cls, ours)))
+        for cls in list(_same_arithmetic(stock)):
+            register(cls, cls, ours)
+        if stock is RotaryEmbedding:
+            fuse_rotary_in_new_models(partial(rotation, kernels), ours.enabled)
 
 
 def _same_arithmetic(stock: type[CustomOp]) -> Iterator[type[CustomOp]]:
@@ -116,12 +140,6 @@ def _same_arithmetic(stock: type[CustomOp]) -> Iterator[type[CustomOp]]:
         if cls.forward_native is stock.forward_native and cls.__module__ != __name__:
             yield cls
             yield from _same_arithmetic(cls)
-
-
-def _replace(stock: type[CustomOp], ours: type[CustomOp]) -> None:
-    CustomOp.register_oot(ours, name=stock.__name__)
-    # Registering renames it, after which "-rms_norm" in `custom_ops` would miss it.
-    ours.name = stock.name
 
 
 def _norm(

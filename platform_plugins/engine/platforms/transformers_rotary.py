@@ -12,11 +12,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 from vllm.model_executor.models.transformers.base import Base
 
 from platform_plugins.kernel_choice import log_choice
 from platform_plugins.kernels.fused_layers import FusedKernels, Pair
+from platform_plugins.mixing import Stock, patch
 
 _FUNCTION = "apply_rotary_pos_emb"
 _PARAMETERS = ["q", "k", "cos", "sin", "unsqueeze_dim"]
@@ -26,13 +26,8 @@ _JOB = "rotary embeddings"
 class FusedRotation:
     """Stands in for one modeling file's `apply_rotary_pos_emb`."""
 
-    kernels: FusedKernels
-    """Set by each device's subclass."""
-    layer: type[RotaryEmbedding] = RotaryEmbedding
-    """The custom op that it is turned on and off with."""
-
-    def __init__(self, stock: Callable[..., Pair]) -> None:
-        self.stock = stock
+    def __init__(self, kernels: FusedKernels, stock: Callable[..., Pair]) -> None:
+        self.kernels, self.stock = kernels, stock
         self.amplitude = 1.0
         """The largest of any model from that file: a draft may share it."""
 
@@ -68,21 +63,19 @@ class FusedRotation:
         return q.transpose(0, 1)[None], k.transpose(0, 1)[None]
 
 
-def fuse_rotary_in_new_models(fused: type[FusedRotation]) -> None:
-    stock = Base.recursive_replace
-
-    @functools.wraps(stock)
-    def recursive_replace(
-        self: Base, root: torch.nn.Module, *a: Any, **kw: Any
-    ) -> None:
+def fuse_rotary_in_new_models(
+    fused: Callable[[Stock], FusedRotation], enabled: Callable[[], bool]
+) -> None:
+    @patch(Base, "recursive_replace")
+    def _(stock: Stock, self: Base, root: torch.nn.Module, *a: Any, **kw: Any) -> None:
         stock(self, root, *a, **kw)
-        if fused.layer.enabled():
+        if enabled():
             fuse_rotary(root, fused)
 
-    Base.recursive_replace = recursive_replace
 
-
-def fuse_rotary(model: torch.nn.Module, fused: type[FusedRotation]) -> None:
+def fuse_rotary(
+    model: torch.nn.Module, fused: Callable[[Stock], FusedRotation]
+) -> None:
     for layer in model.modules():
         # Transformers' rotary layers have one of these for each kind of attention.
         amplitudes = [

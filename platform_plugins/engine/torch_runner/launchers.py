@@ -24,19 +24,6 @@ from platform_plugins.kernels.runner import (
 from platform_plugins.kernels.runner.host import covering, on_host
 
 
-def _apply_write(
-    output: Tensor,
-    _stride: int,
-    indices: Tensor,
-    starts: Tensor,
-    contents: Tensor,
-    cu_lens: Tensor,
-    _group_ids: None,
-    **_launch: Any,
-) -> None:
-    staged_writes.apply_write(output, indices, starts, contents, cu_lens)
-
-
 def _apply_grammar_bitmask(
     logits: Tensor,
     _logits_stride: int,
@@ -61,32 +48,6 @@ def _ranks(
     **_launch: Any,
 ) -> None:
     output.copy_(logprobs.compute_ranks(logits, token_ids))
-
-
-def _fill_logprob_token_ids(
-    out_token_ids: Tensor,
-    _out_token_ids_stride: int,
-    out_valid: Tensor,
-    _out_valid_stride: int,
-    sampled_token_ids: Tensor,
-    topk_token_ids: Tensor,
-    _topk_stride: int,
-    expanded_idx_mapping: Tensor,
-    num_requested: Tensor,
-    requested_token_ids: Tensor,
-    _requested_stride: int,
-    **launch: Any,
-) -> None:
-    logprobs.fill_logprob_token_ids(
-        out_token_ids,
-        out_valid,
-        sampled_token_ids,
-        topk_token_ids,
-        launch["NUM_TOPK"],
-        expanded_idx_mapping,
-        num_requested,
-        requested_token_ids,
-    )
 
 
 def _compact_sampling_mask(
@@ -120,118 +81,49 @@ def _apply_top_k_top_p(
     return logits
 
 
-def _flatten_sampled(
-    output: Tensor,
-    sampled: Tensor,
-    _stride: int,
-    num_sampled: Tensor,
-    cu_num_logits: Tensor,
-    **_launch: Any,
-) -> None:
-    output.copy_(
-        speculation.flatten_sampled(sampled, num_sampled, cu_num_logits, len(output))
-    )
-
-
-def _rejection_sample(
-    target_logits: Tensor,
-    draft_logits_cache: object | None,
-    draft_sampled: Tensor,
-    cu_num_logits: Tensor,
-    pos: Tensor,
-    idx_mapping: Tensor,
-    expanded_idx_mapping: Tensor,
-    expanded_local_pos: Tensor,
-    temperature: Tensor,
-    seed: Tensor,
-    num_speculative_steps: int,
-    synthetic_conditional_rates: Tensor | None = None,
-    use_fp64: bool = False,
-    use_block_verification: bool = False,
-    *,
-    watermark_key: int | None = None,
-    fly_window_size: int = 0,
-    **_tuning: Any,
-) -> tuple[Tensor, Tensor]:
-    unsupported = {
-        "draft_sample_method='probabilistic'": draft_logits_cache is not None,
-        "rejection_sample_method='synthetic'": synthetic_conditional_rates is not None,
-        "rejection_sample_method='block'": use_block_verification,
-        "rejection_sample_method='fly'": fly_window_size > 0,
-        "watermarking": watermark_key is not None,
-    }
-    for feature, is_used in unsupported.items():
-        if is_used:
-            raise NotImplementedError(f"Speculation with {feature} needs Triton.")
-    return speculation.rejection_sample(
-        target_logits,
-        draft_sampled,
-        cu_num_logits,
-        pos,
-        idx_mapping,
-        expanded_idx_mapping,
-        temperature,
-        seed,
-        num_speculative_steps,
-        use_fp64,
-    )
-
-
-_RUNNER: dict[str, dict[str, Callable[..., Any]]] = {
-    "buffer_utils": {"_apply_write_kernel": _apply_write},
-    "input_batch": {
-        "prepare_prefill_inputs": input_batch.prepare_prefill_inputs,
-        "prepare_pos_seq_lens": input_batch.prepare_pos_seq_lens,
-        "combine_sampled_and_draft_tokens": (
-            input_batch.combine_sampled_and_draft_tokens
-        ),
-        "expand_idx_mapping": input_batch.expand_idx_mapping,
-        "get_num_sampled_and_rejected": input_batch.get_num_sampled_and_rejected,
-        "post_update": input_batch.post_update,
-        "post_update_num_computed_tokens": input_batch.post_update_num_computed_tokens,
+# Each has the name of the launcher that it replaces.
+_NAMESAKES: dict[str, list[Callable[..., Any]]] = {
+    "input_batch": [
+        input_batch.prepare_prefill_inputs,
+        input_batch.prepare_pos_seq_lens,
+        input_batch.combine_sampled_and_draft_tokens,
+        input_batch.expand_idx_mapping,
+        input_batch.get_num_sampled_and_rejected,
+        input_batch.post_update,
+        input_batch.post_update_num_computed_tokens,
+    ],
+    "metrics.logits": [sampling.get_num_nans],
+    "sample.bad_words": [logits_processing.apply_bad_words],
+    "sample.gumbel": [sampling.apply_temperature, sampling.gumbel_sample],
+    "sample.logit_bias": [logits_processing.apply_logit_bias],
+    "sample.logprob": [logprobs.compute_token_logprobs],
+    "sample.min_p": [sampling.apply_min_p],
+    "sample.penalties": [logits_processing.apply_penalties, logits_processing.bincount],
+    "sample.prompt_logprob": [logprobs.get_prompt_logprobs_token_ids],
+    "sample.thinking_budget": [forced_tokens.apply_thinking_budget],
+    "sample.trace_replay": [
+        forced_tokens.apply_trace_tokens,
+        forced_tokens.apply_trace_tokens_to_verified,
+    ],
+    "spec_decode.rejection_sampler": [speculation.gather_draft_sampled],
+    "spec_decode.rejection_sampler_utils": [speculation.rejection_sample],
+}
+_RUNNER: dict[str, Callable[..., Any]] = {
+    **{
+        f"{module}.{f.__name__}": f for module, ours in _NAMESAKES.items() for f in ours
     },
-    "metrics.logits": {"get_num_nans": sampling.get_num_nans},
-    "sample.bad_words": {"apply_bad_words": logits_processing.apply_bad_words},
-    "sample.gumbel": {
-        "apply_temperature": sampling.apply_temperature,
-        "gumbel_sample": sampling.gumbel_sample,
-    },
-    "sample.logit_bias": {"apply_logit_bias": logits_processing.apply_logit_bias},
-    "sample.logprob": {
-        "compute_token_logprobs": logprobs.compute_token_logprobs,
-        "_ranks_kernel": _ranks,
-        "_fill_logprob_token_ids_kernel": _fill_logprob_token_ids,
-    },
-    "sample.min_p": {"apply_min_p": sampling.apply_min_p},
-    "sample.output": {"_compact_sampling_mask_triton": _compact_sampling_mask},
-    "sample.penalties": {
-        "apply_penalties": logits_processing.apply_penalties,
-        "bincount": logits_processing.bincount,
-    },
-    "sample.prompt_logprob": {
-        "get_prompt_logprobs_token_ids": logprobs.get_prompt_logprobs_token_ids
-    },
-    "sample.thinking_budget": {
-        "apply_thinking_budget": forced_tokens.apply_thinking_budget
-    },
-    "sample.trace_replay": {
-        "apply_trace_tokens": forced_tokens.apply_trace_tokens,
-        "apply_trace_tokens_to_verified": forced_tokens.apply_trace_tokens_to_verified,
-    },
-    "spec_decode.rejection_sampler": {
-        "gather_draft_sampled": speculation.gather_draft_sampled,
-        "_flatten_sampled_kernel": _flatten_sampled,
-    },
-    "spec_decode.rejection_sampler_utils": {"rejection_sample": _rejection_sample},
-    "structured_outputs": {"_apply_grammar_bitmask_kernel": _apply_grammar_bitmask},
+    "buffer_utils._apply_write_kernel": staged_writes.apply_write,
+    "sample.logprob._ranks_kernel": _ranks,
+    "sample.logprob._fill_logprob_token_ids_kernel": logprobs.fill_logprob_token_ids,
+    "sample.output._compact_sampling_mask_triton": _compact_sampling_mask,
+    "spec_decode.rejection_sampler._flatten_sampled_kernel": (
+        speculation.flatten_sampled
+    ),
+    "structured_outputs._apply_grammar_bitmask_kernel": _apply_grammar_bitmask,
 }
 
 TOP_K_TOP_P = "vllm.v1.sample.ops.topk_topp_sampler.apply_top_k_top_p"
 LAUNCHERS: dict[str, Callable[..., Any]] = {
     TOP_K_TOP_P: _apply_top_k_top_p,
-    **{
-        f"vllm.v1.worker.gpu.{module}.{name}": function
-        for module, functions in _RUNNER.items()
-        for name, function in functions.items()
-    },
+    **{f"vllm.v1.worker.gpu.{name}": function for name, function in _RUNNER.items()},
 }

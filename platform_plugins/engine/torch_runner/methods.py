@@ -22,8 +22,9 @@ from vllm.v1.worker.utils import AttentionGroup, KVBlockZeroer
 
 from platform_plugins.engine.compat import held_prompt_embeds
 from platform_plugins.kernels.pools import zero_blocks
-from platform_plugins.kernels.runner import block_tables, model_inputs, speculation
-from platform_plugins.kernels.runner.host import batch_is_greedy
+from platform_plugins.kernels.runner import block_tables, speculation
+from platform_plugins.kernels.runner.host import batch_is_greedy, upper_bound
+from platform_plugins.kernels.runner.indexing import arange, locate, read_rows
 from platform_plugins.kernels.upload import upload
 
 
@@ -54,9 +55,8 @@ def _gather_block_tables(
         first_block = None
         reach = self._sliding_window_reach[group]
         if reach > 0 and num_computed_tokens is not None:
-            first_block = block_tables.first_block_in_window(
-                num_computed_tokens, idx_mapping, reach, self.block_sizes[group]
-            )
+            first_token = (num_computed_tokens[idx_mapping] - reach).clamp_(min=0)
+            first_block = first_token // self.block_sizes[group]
         block_tables.gather_block_table(
             out[group][:num_rows],
             table.gpu,
@@ -76,8 +76,6 @@ def _compute_slot_mappings(
     num_tokens_padded: int,
     out: Tensor | None = None,
 ) -> Tensor:
-    if self.cp_size > 1:
-        raise NotImplementedError("Context parallelism needs Triton.")
     slot_mappings: Tensor = self.slot_mappings if out is None else out
     slot_mappings.fill_(block_tables.PAD_SLOT_ID)
     positions = positions[:num_tokens_padded]
@@ -135,15 +133,24 @@ def _prepare_rope_positions(
     prefill_lens: Tensor,
     input_positions: Tensor,
 ) -> None:
-    model_inputs.prepare_rope_positions(
-        self.positions,
-        self.prefill_positions.gpu,
-        self.prefill_delta.gpu,
-        idx_mapping,
-        query_start_loc,
-        prefill_lens,
-        input_positions,
+    """Fill the batch's columns of `[num_dims, max_num_tokens]` M-RoPE positions.
+
+    A prefill reads them from `[max_num_reqs * num_dims, max_model_len]`
+    `prefill_positions`. A decode adds the request's delta to its plain positions.
+    """
+    out, num_dims = self.positions, self.positions.shape[0]
+    cu_lens = query_start_loc[: idx_mapping.shape[0] + 1]
+    size = upper_bound(cu_lens, input_positions.shape[0])
+    row, offset = locate(cu_lens, size)
+    req = idx_mapping[row]
+    pos = input_positions[:size]
+    dim = arange(num_dims, out).unsqueeze(1)
+    rope = torch.where(
+        input_positions[cu_lens[row]] < prefill_lens[req],
+        read_rows(self.prefill_positions.gpu, req * num_dims + dim, pos),
+        pos + self.prefill_delta.gpu[req],
     )
+    out[:, :size] = torch.where(offset < cu_lens.diff()[row], rope, out[:, :size])
 
 
 def _apply_prompt_embeds(
@@ -163,9 +170,13 @@ def _apply_prompt_embeds(
         embeds, is_token_id = held[input_batch.req_ids[i]]
         # Counted from the end, since rows that were cached may have been left out.
         first = len(embeds) - int(lengths[i] - computed[i])
-        model_inputs.overlay_prompt_embeds(
-            inputs_embeds[start:end], embeds, is_token_id, first
-        )
+        # Tokens past the prompt, or flagged as ids, keep the embedding that they have.
+        source = embeds[first : first + end - start]
+        target = inputs_embeds[start : start + len(source)]
+        if is_token_id is not None:
+            keep = is_token_id[first : first + len(source), None] != 0
+            source = torch.where(keep, target, source)
+        target.copy_(source)
 
 
 def _propose_ngrams(

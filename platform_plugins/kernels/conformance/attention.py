@@ -47,14 +47,8 @@ def _prepare_torch(inputs: Inputs, output: torch.Tensor) -> Launch:
         raise Unsupported("no float8 cache")
     if (inputs.query_start_loc.diff() > inputs.seq_lens).any():
         raise Unsupported("its plans hold no padding tokens")
-    plan = torch_attention.plan_attention(
-        inputs.kv_cache,
-        inputs.block_table,
-        inputs.seq_lens.new_empty(0),  # the cache is already written
-        inputs.query_start_loc.tolist(),
-        inputs.seq_lens.tolist(),
-        inputs.query.shape[1],
-        inputs.sliding_window,
+    plan = torch_attention.plan_step(
+        inputs.step(), inputs.kv_cache, inputs.query.shape[1], inputs.sliding_window
     )
     return partial(
         torch_attention.paged_attention,

@@ -5,6 +5,7 @@ from itertools import accumulate
 
 import torch
 
+from platform_plugins.kernels.attention_step import AttentionStep
 from platform_plugins.kernels.conformance.attention_cases import Case, Requests
 from platform_plugins.kernels.conformance.runner import Unsupported
 
@@ -26,6 +27,23 @@ class Inputs:
     sinks: torch.Tensor | None = None
     k_scale: torch.Tensor | None = None
     v_scale: torch.Tensor | None = None
+
+    def step(self, slots: torch.Tensor | None = None) -> AttentionStep:
+        """By default it has no slots to write, since the cache is already written."""
+        starts, seq_lens = self.query_start_loc.tolist(), self.seq_lens.tolist()
+        slots = self.seq_lens.new_empty(0) if slots is None else slots
+        return AttentionStep(
+            starts[-1], starts, seq_lens, self.block_table, slots, True
+        )
+
+    def slots(self) -> torch.Tensor:
+        """Of the new tokens, on the host."""
+        starts, lengths = self.query_start_loc.cpu(), self.seq_lens.cpu()
+        counts, size = starts.diff(), self.kv_cache.shape[2]
+        requests = torch.arange(len(lengths)).repeat_interleave(counts)
+        positions = torch.arange(len(requests)) + (lengths - starts[1:])[requests]
+        blocks = self.block_table.cpu()[requests, positions // size]
+        return blocks * size + positions % size
 
     def copy_(self, other: "Inputs") -> None:
         for field in fields(self):

@@ -107,7 +107,7 @@ def _sampler() -> list[Call]:
     history = (b.history, b.prefill, b.total, tokens, b.local_positions)
     penalties = (temperature + 1, temperature, temperature / 2, bits, counts)
     drafts = logits.argmax(1).roll(1).int()
-    draws = (b.positions, b.requests, rows, temperature, seeds)
+    draws = (b.positions, b.requests, rows, b.local_positions, temperature, seeds)
     edit = logits_processing
     return [
         (noise.gumbel_noise, seeds[:5], b.positions, _VOCABULARY, False),
@@ -130,15 +130,7 @@ def _sampler() -> list[Call]:
         (edit.apply_penalties, logits, rows, tokens, b.local_positions, *penalties),
         (logprobs.compute_token_logprobs, logits, listed[:5]),
         (logprobs.compute_ranks, logits, tokens),
-        (
-            speculation.rejection_sample,
-            logits,
-            drafts,
-            b.logit_starts,
-            *draws,
-            2,
-            False,
-        ),
+        (speculation.rejection_sample, logits, None, drafts, b.logit_starts, *draws, 2),
     ]
 
 
@@ -186,6 +178,7 @@ def _runner() -> list[Call]:
         (
             staged_writes.apply_write,
             b.history,
+            _LENGTH,
             b.requests,
             accepted,
             b.inputs[:13],

@@ -1,5 +1,7 @@
 """The GEMM of last resort: any encoding on any device, in plain torch."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 
@@ -76,13 +78,7 @@ def _matmul(
 
 
 @_matmul.register_fake
-def _(
-    x: torch.Tensor,
-    expert_ids: torch.Tensor | None,
-    encoding: str,
-    data: torch.Tensor,
-    *_: torch.Tensor | None,
-) -> torch.Tensor:
+def _(x: torch.Tensor, _ids: Any, _encoding: str, data: torch.Tensor, *_: Any) -> Any:
     return x.new_empty((x.shape[0], data.shape[-2]), dtype=torch.float32)
 
 
@@ -132,9 +128,7 @@ def _multiply_experts_unread(
     sums = x.new_zeros(len(x), weight.out_features)
     if len(x) < len(weight.data):
         for row, index in enumerate(expert_ids.clamp(min=0).unsqueeze(1)):
-            tensors = (weight.scales, weight.zeros)
-            scales, zeros = (None if t is None else t[index][0] for t in tensors)
-            own = PackedWeight(weight.encoding, weight.data[index][0], scales, zeros)
+            own = weight.expert(index).expert(0)  # a 0-d index is read on the host
             sums[row : row + 1] = _multiply(x[row : row + 1], own)
         return sums.masked_fill((expert_ids < 0).unsqueeze(1), 0)
     for expert in range(len(weight.data)):

@@ -78,7 +78,7 @@ class PackedWeight:
             (*_PER_ROW, "input_order"),
         )
 
-    def expert(self, index: int) -> Self:
+    def expert(self, index: int | torch.Tensor) -> Self:
         return self._map(lambda tensor: tensor[index], (*_PER_ROW, "input_order"))
 
     def rows(self, index: slice | torch.Tensor) -> Self:

@@ -1,6 +1,7 @@
 """PyTorch versions of the Triton kernels of vLLM's GPU model runner.
 
-A function that has the name of a vLLM launcher takes the same arguments. Shapes use:
+A function that has the name of a vLLM launcher takes the same arguments. One that
+stands in for a bare kernel ignores its strides. Shapes use:
 
 - `max_num_reqs`: request state, which `idx_mapping` (`[num_reqs]`) indexes;
 - `num_tokens`: the step's tokens, which `query_start_loc` splits by request;

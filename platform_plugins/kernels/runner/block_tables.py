@@ -39,13 +39,6 @@ def gather_block_table(
         out[num_reqs:] = 0
 
 
-def first_block_in_window(
-    num_computed_tokens: Tensor, idx_mapping: Tensor, reach: int, block_size: int
-) -> Tensor:
-    """`[num_reqs]`: the first block that a sliding window lets this step read."""
-    return (num_computed_tokens[idx_mapping] - reach).clamp_(min=0) // block_size
-
-
 def token_requests(
     idx_mapping: Tensor, query_start_loc: Tensor, num_tokens: int
 ) -> Tensor:

@@ -25,20 +25,24 @@ def compute_ranks(logits: Tensor, token_ids: Tensor) -> Tensor:
 
 def fill_logprob_token_ids(
     out_token_ids: Tensor,
+    _out_token_ids_stride: int,
     out_valid: Tensor,
+    _out_valid_stride: int,
     sampled_token_ids: Tensor,
     topk_token_ids: Tensor,
-    num_topk: int,
+    _topk_stride: int,
     expanded_idx_mapping: Tensor,
     num_requested: Tensor,
     requested_token_ids: Tensor,
+    _requested_stride: int,
+    **launch: int,
 ) -> None:
     """List each row's sampled token, then those requested or else its top ones.
 
     The outputs are `[num_logits, 1 + k]` and arrive zeroed. `topk_token_ids` is
     `[num_logits, num_topk]`, and is not read if `num_topk` is 0.
     """
-    req = expanded_idx_mapping.unsqueeze(1)
+    req, num_topk = expanded_idx_mapping.unsqueeze(1), launch["NUM_TOPK"]
     column = arange(out_token_ids.shape[1] - 1, req)
     count = num_requested[req]
     tokens = read_rows(requested_token_ids, req, column)

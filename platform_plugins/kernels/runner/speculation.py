@@ -66,25 +66,29 @@ def gather_draft_sampled(
 
 
 def rejection_sample(
-    logits: Tensor,
+    target_logits: Tensor,
+    draft_logits_cache: None,
     draft_sampled: Tensor,
     cu_num_logits: Tensor,
     pos: Tensor,
     idx_mapping: Tensor,
     expanded_idx_mapping: Tensor,
+    expanded_local_pos: Tensor,
     temperature: Tensor,
     seed: Tensor,
     num_speculative_steps: int,
-    use_fp64: bool,
+    synthetic_conditional_rates: None = None,
+    use_fp64: bool = False,
+    **_others: object,  # for methods that the platform refuses, and for tuning
 ) -> tuple[Tensor, Tensor]:
     """Keep each request's drafts up to the first rejected one, then sample a token.
 
-    Row `i` of `logits` judges `draft_sampled[i + 1]`. A greedy request accepts its
+    Row `i` of the logits judges `draft_sampled[i + 1]`. A greedy request accepts its
     argmax, any other accepts a draft with that draft's probability, and none accepts
     -1. Returns `[num_reqs, num_speculative_steps + 1]` int64 tokens and the
     `[num_reqs]` int32 number of them that count.
     """
-    num_logits = logits.shape[0]
+    logits, num_logits = target_logits, target_logits.shape[0]
     draft = draft_sampled.roll(-1).long()
     is_greedy = temperature[expanded_idx_mapping] == 0
     all_greedy = batch_is_greedy.get() or known_all(is_greedy)
@@ -129,8 +133,13 @@ def rejection_sample(
 
 
 def flatten_sampled(
-    sampled: Tensor, num_sampled: Tensor, cu_num_logits: Tensor, num_logits: int
-) -> Tensor:
-    """`[num_logits]`: the token that each row produced, or 0 if it produced none."""
-    row, step = locate(cu_num_logits, num_logits)
-    return read_rows(sampled, row, step) * (step < num_sampled[row])
+    output: Tensor,
+    sampled: Tensor,
+    _stride: int,
+    num_sampled: Tensor,
+    cu_num_logits: Tensor,
+    **_launch: int,
+) -> None:
+    """Fill `[num_logits]` `output` with the token that each row produced, or else 0."""
+    row, step = locate(cu_num_logits, len(output))
+    output.copy_(read_rows(sampled, row, step) * (step < num_sampled[row]))

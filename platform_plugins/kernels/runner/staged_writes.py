@@ -7,7 +7,14 @@ from platform_plugins.kernels.runner.indexing import locate
 
 
 def apply_write(
-    output: Tensor, indices: Tensor, starts: Tensor, contents: Tensor, cu_lens: Tensor
+    output: Tensor,
+    _stride: int,
+    indices: Tensor,
+    starts: Tensor,
+    contents: Tensor,
+    cu_lens: Tensor,
+    _group_ids: None = None,
+    **_launch: object,
 ) -> None:
     """Copy run `i` of `contents` to row `indices[i]` of `output`, from `starts[i]`.
 

@@ -8,7 +8,7 @@ from vllm.v1.worker import utils
 from vllm.v1.worker.gpu.block_table import BlockTables
 from vllm.v1.worker.gpu.buffer_utils import StagedWriteTensor
 
-from .batches import MAX_MODEL_LEN, MAX_NUM_REQS, MAX_NUM_TOKENS, Batch
+from .batches import MAX_MODEL_LEN, MAX_NUM_REQS, MAX_NUM_TOKENS
 from .oracle import compare_runs, our_kernels
 
 CPU = torch.device("cpu")
@@ -84,14 +84,6 @@ def test_slot_mappings(batch, num_padding):
         return slots, tables.slot_mappings
 
     compare_runs(run)
-
-
-def test_context_parallelism_is_refused():
-    batch = Batch("decode")
-    with our_kernels(), pytest.raises(NotImplementedError, match="Context parallel"):
-        make_block_tables(batch, [4], cp_size=2).compute_slot_mappings(
-            batch.idx_mapping, batch.query_start_loc, batch.positions, batch.num_tokens
-        )
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float8_e4m3fn])

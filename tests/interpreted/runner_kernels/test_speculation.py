@@ -132,22 +132,6 @@ def test_rejection_sample_survives_rows_with_no_finite_logit(value, temperature)
     assert ((sampled >= 0) & (sampled < VOCAB_SIZE)).all()
 
 
-@pytest.mark.parametrize(
-    ("feature", "options"),
-    [
-        ("probabilistic", {"draft_logits": object()}),
-        ("synthetic", {"synthetic_conditional_rates": torch.ones(NUM_DRAFTS)}),
-        ("block", {"use_block_verification": True}),
-        ("fly", {"fly_window_size": 2}),
-        ("watermarking", {"watermark_key": 0, "contexts": None}),
-    ],
-)
-def test_other_verification_methods_are_refused(feature, options):
-    batch = Batch("drafts")
-    with our_kernels(), pytest.raises(NotImplementedError, match=feature):
-        verify(batch, batch.per_request(1.0), **options)
-
-
 def test_flatten_sampled(batch):
     sampled = batch.randint(1, VOCAB_SIZE, batch.num_reqs, NUM_DRAFTS + 1).long()
     num_sampled = batch.logits_per_req.clamp(max=2)

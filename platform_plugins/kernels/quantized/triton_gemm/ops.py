@@ -6,6 +6,7 @@ tokens has to be decided in here.
 
 from dataclasses import astuple
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -54,21 +55,6 @@ def gemm(
     return out
 
 
-@gemm.register_fake
-def _(
-    x: Tensor,
-    data: Tensor,
-    scales: Tensor | None,
-    zeros: Tensor | None,
-    form: str,
-    out_features: int,
-    out_dtype: torch.dtype,
-    bias: Tensor | None,
-    expert_ids: Tensor | None,
-) -> Tensor:
-    return x.new_empty((x.shape[0], out_features), dtype=out_dtype)
-
-
 @torch.library.custom_op("platform_plugins::triton_lookup", mutates_args=())
 def lookup(
     token_ids: Tensor,
@@ -92,15 +78,13 @@ def lookup(
     return out
 
 
+@gemm.register_fake
+def _(x: Tensor, *args: Any) -> Tensor:
+    *_, out_features, out_dtype, _bias, _expert_ids = args
+    return x.new_empty((x.shape[0], out_features), dtype=out_dtype)
+
+
 @lookup.register_fake
-def _(
-    token_ids: Tensor,
-    data: Tensor,
-    scales: Tensor | None,
-    zeros: Tensor | None,
-    form: str,
-    out_features: int,
-    in_features: int,
-    dtype: torch.dtype,
-) -> Tensor:
+def _(token_ids: Tensor, data: Tensor, *args: Any) -> Tensor:
+    *_, in_features, dtype = args
     return data.new_empty((token_ids.shape[0], in_features), dtype=dtype)

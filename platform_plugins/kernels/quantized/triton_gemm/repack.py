@@ -1,11 +1,10 @@
 """Moves each encoding's fields into the kernels' layout. No value is rounded."""
 
-from collections.abc import Callable
-from functools import partial
-
 import torch
 
 from platform_plugins.kernels.quantized.dequantize import FLOAT_TYPES
+from platform_plugins.kernels.quantized.fields import bit_fields
+from platform_plugins.kernels.quantized.scalar_types import SCALAR_TYPES
 from platform_plugins.kernels.quantized.triton_gemm.layout import (
     PLAIN,
     WHOLE_ROW,
@@ -26,7 +25,7 @@ def layout_of(weight: PackedWeight) -> Layout | None:
     if weight.encoding in FLOAT_TYPES:
         return PLAIN
     if weight.scales is None:
-        return _GGUF[weight.encoding.name][0] if weight.encoding.name in _GGUF else None
+        return _GGUF.get(weight.encoding.name)
     per_channel = weight.scales.shape[-1] == 1
     group_size = WHOLE_ROW if per_channel else weight.group_size & -weight.group_size
     if group_size < _MIN_GROUP or weight.scales.dtype not in _SCALE_TYPES:
@@ -64,105 +63,54 @@ def repack(weight: PackedWeight, layout: Layout) -> torch.Tensor:
 
 def _take_apart(weight: PackedWeight, layout: Layout) -> Parts:
     if weight.scales is None:
-        blocks = weight.data.unflatten(-1, (-1, weight.encoding.block_bytes))
-        parts = _GGUF[weight.encoding.name][1](blocks)
-        details = None if parts.details is None else parts.details.flatten(1)
-        return Parts(parts.integers.flatten(1), parts.scales.flatten(1), details)
+        return _gguf_parts(weight, layout)
     scales, zeros = weight.scales, weight.zeros
     if layout.scale_bits == 32:
         scales = scales.view(torch.int32)
     else:
-        scales = scales.view(torch.int16).int() & 0xFFFF
+        scales = _bits(scales)
         if zeros is not None:
             scales, zeros = scales | zeros.int() << 16, None
     # A group of 96 becomes three of 32.
     repeats = max(1, weight.group_size // layout.group_size)
     return Parts(
-        _unpack(weight.data, layout.low_bits, 1),
+        bit_fields(weight.data, layout.low_bits),
         scales.repeat_interleave(repeats, -1),
         None if zeros is None else zeros.repeat_interleave(repeats, -1),
     )
 
 
-def _unpack(data: torch.Tensor, bits: int, run: int) -> torch.Tensor:
-    """Each `run` bytes give their lowest fields, then their next ones, and so on."""
-    shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=data.device)
-    fields = data.unflatten(-1, (-1, 1, run)) >> shifts[:, None]
-    return (fields & 2**bits - 1).flatten(-3)
+def _gguf_parts(weight: PackedWeight, layout: Layout) -> Parts:
+    blocks = weight.data.reshape(-1, weight.encoding.block_bytes)
+    factors, height = SCALAR_TYPES[weight.encoding](blocks), weight.out_features
+    scales, details = _bits(factors.scale), None
+    if factors.offset is not None:
+        scales |= _bits(factors.offset) << 16
+    if factors.steps is not None:
+        details = factors.steps.int().reshape(height, -1)
+        if factors.offset_steps is None:
+            details += 128
+        else:
+            of_offsets = factors.offset_steps.int().reshape(height, -1)
+            details |= of_offsets << layout.multiplier_bits
+    return Parts(factors.codes.reshape(height, -1), scales.reshape(height, -1), details)
 
 
-def _little_endian(data: torch.Tensor) -> torch.Tensor:
-    shifts = 8 * torch.arange(data.shape[-1], dtype=torch.int32, device=data.device)
-    return (data.int() << shifts).sum(-1, dtype=torch.int32)
+def _bits(halves: torch.Tensor) -> torch.Tensor:
+    return halves.view(torch.int16).int() & 0xFFFF
 
 
-def _scale_and_negated_minimum(data: torch.Tensor) -> torch.Tensor:
-    return _little_endian(data) ^ -(2**31)
-
-
-def _legacy(blocks: torch.Tensor, header: int) -> Parts:
-    integers = _unpack(blocks[..., -16:], 4, 16)
-    if blocks.shape[-1] > header + 16:
-        integers |= _unpack(blocks[..., header:-16], 1, 1) << 4
-    return Parts(integers, _little_endian(blocks[..., :header]))
-
-
-def _q8_0(blocks: torch.Tensor) -> Parts:
-    return Parts(blocks[..., 2:] ^ 128, _little_endian(blocks[..., :2]))
-
-
-def _q2_k(blocks: torch.Tensor) -> Parts:
-    multipliers, integers, scales = blocks.split((16, 64, 4), -1)
-    return Parts(
-        _unpack(integers, 2, 32), _scale_and_negated_minimum(scales), multipliers
-    )
-
-
-def _q3_k(blocks: torch.Tensor) -> Parts:
-    high, low, bottom, top, scale = blocks.split((32, 64, 8, 4, 2), -1)
-    multipliers = _unpack(bottom, 4, 8) | _unpack(top, 2, 4) << 4
-    integers = _unpack(low, 2, 32) | _unpack(high, 1, 32) << 2
-    return Parts(integers, _little_endian(scale), multipliers + (128 - 32))
-
-
-def _q4_k_or_q5_k(blocks: torch.Tensor) -> Parts:
-    integers = _unpack(blocks[..., -128:], 4, 32)
-    if blocks.shape[-1] > 144:
-        integers |= _unpack(blocks[..., 16:48], 1, 32) << 4
-    a, b, shared = blocks[..., 4:16].int().chunk(3, -1)
-    of_scale = torch.cat((a & 63, shared & 15 | a >> 6 << 4), -1)
-    of_offset = torch.cat((b & 63, shared >> 4 | b >> 6 << 4), -1)
-    scales = _scale_and_negated_minimum(blocks[..., :4])
-    return Parts(integers, scales, of_scale | of_offset << 8)
-
-
-def _q6_k(blocks: torch.Tensor) -> Parts:
-    low, high, multipliers, scale = blocks.split((128, 64, 16, 2), -1)
-    integers = _unpack(low, 4, 64) | _unpack(high, 2, 32) << 4
-    return Parts(integers, _little_endian(scale), multipliers ^ 128)
-
-
-def _iq4_xs(blocks: torch.Tensor) -> Parts:
-    scale, top, bottom, integers = blocks.split((2, 2, 4, 128), -1)
-    multipliers = _unpack(bottom, 4, 1) | _unpack(top, 2, 1) << 4
-    return Parts(
-        _unpack(integers, 4, 16), _little_endian(scale), multipliers + (128 - 32)
-    )
-
-
-_scaled = partial(_legacy, header=2)
-_shifted = partial(_legacy, header=4)
-_GGUF: dict[str, tuple[Layout, Callable[[torch.Tensor], Parts]]] = {
-    "Q4_0": (Layout(4, zero=8), _scaled),
-    "Q4_1": (Layout(4, has_offsets=True), _shifted),
-    "Q5_0": (Layout(4, 1, zero=16), _scaled),
-    "Q5_1": (Layout(4, 1, has_offsets=True), _shifted),
-    "Q8_0": (Layout(8, zero=128), _q8_0),
-    "Q2_K": (Layout(2, 0, 16, has_offsets=True, multiplier_bits=4), _q2_k),
-    "Q3_K": (Layout(2, 1, 16, zero=4, multiplier_bits=8), _q3_k),
-    "Q4_K": (Layout(4, has_offsets=True, multiplier_bits=8), _q4_k_or_q5_k),
-    "Q5_K": (Layout(4, 1, has_offsets=True, multiplier_bits=8), _q4_k_or_q5_k),
-    "Q6_K": (Layout(4, 2, 16, zero=32, multiplier_bits=8), _q6_k),
-    "IQ4_NL": (Layout(4, zero=128, has_codebook=True), _scaled),
-    "IQ4_XS": (Layout(4, zero=128, multiplier_bits=8, has_codebook=True), _iq4_xs),
+_GGUF = {
+    "Q4_0": Layout(4, zero=8),
+    "Q4_1": Layout(4, has_offsets=True),
+    "Q5_0": Layout(4, 1, zero=16),
+    "Q5_1": Layout(4, 1, has_offsets=True),
+    "Q8_0": Layout(8, zero=128),
+    "Q2_K": Layout(2, 0, 16, has_offsets=True, multiplier_bits=4),
+    "Q3_K": Layout(2, 1, 16, zero=4, multiplier_bits=8),
+    "Q4_K": Layout(4, has_offsets=True, multiplier_bits=8),
+    "Q5_K": Layout(4, 1, has_offsets=True, multiplier_bits=8),
+    "Q6_K": Layout(4, 2, 16, zero=32, multiplier_bits=8),
+    "IQ4_NL": Layout(4, zero=128, has_codebook=True),
+    "IQ4_XS": Layout(4, zero=128, multiplier_bits=8, has_codebook=True),
 }

@@ -1,7 +1,6 @@
 """Serves the rarer encodings: some rows are dequantized, multiplied, and dropped."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import torch
 
@@ -35,7 +34,7 @@ def multiply_experts(
     routes = launch.route(expert_ids, count)
     for rows in _row_tiles(weight, count):
         part = weight.rows(rows)
-        part = part if chosen is None else _select(part, chosen)
+        part = part if chosen is None else part.expert(chosen)
         tile = dequantize(part).to(x.dtype).contiguous()
         launch.multiply(x, tile, PLAIN, out[:, rows], routes=routes)
 
@@ -50,10 +49,3 @@ def _row_tiles(weight: PackedWeight, num_matrices: int) -> Iterator[slice]:
     # Whole sixteens keep every tile aligned alike, and so on one compiled kernel.
     step = 16 * max(1, TILE_WEIGHTS // (16 * num_matrices * weight.in_features))
     return (slice(row, row + step) for row in range(0, weight.out_features, step))
-
-
-def _select(weight: PackedWeight, experts: torch.Tensor) -> PackedWeight:
-    scales, zeros = (
-        t if t is None else t[experts] for t in (weight.scales, weight.zeros)
-    )
-    return replace(weight, data=weight.data[experts], scales=scales, zeros=zeros)
