@@ -1,8 +1,8 @@
 """The module attributes of vLLM to replace, by qualified name.
 
-Where a kernel has a launcher of its own, the launcher is replaced. The functions here
-adapt the kernels that vLLM launches from inside longer code, dropping their strides
-and block sizes.
+Where a kernel has a launcher of its own, the launcher is replaced. A kernel that vLLM
+launches from inside longer code is replaced by a function that takes its arguments by
+position, and ignores its strides and block sizes.
 """
 
 from collections.abc import Callable
