@@ -1,6 +1,6 @@
 """vLLM's own attention kernels, as implementations for the conformance table.
 
-The two commonest are called directly, which also tries float8 caches and graphs.
+TRITON_ATTN is called directly, which also tries float8 caches and graphs.
 """
 
 from collections.abc import Iterator
@@ -20,12 +20,8 @@ from platform_plugins.kernels.conformance.timing import Launch
 def checks(device: torch.device) -> Iterator[Check]:
     """Checks vLLM's choice for this card, and TRITON_ATTN, which it falls back to."""
     chosen = _default_backend()
-    implementations = [TRITON_ATTN]
-    if chosen.get_name() == FLASH_ATTN.name:
-        implementations.insert(0, FLASH_ATTN)
-    elif chosen.get_name() != TRITON_ATTN.name:
-        implementations.insert(0, adapt(chosen))
-    return attention.checks(device, implementations)
+    others = [] if chosen.get_name() == TRITON_ATTN.name else [adapt(chosen)]
+    return attention.checks(device, [*others, TRITON_ATTN])
 
 
 def _default_backend() -> Any:
@@ -35,28 +31,6 @@ def _default_backend() -> Any:
 
     with set_current_vllm_config(VllmConfig()):
         return get_attn_backend(128, torch.float16, "auto", num_heads=32)
-
-
-def _arguments(inputs: Inputs, output: torch.Tensor) -> dict[str, object]:
-    """The arguments that both kernels take under the same names."""
-    keys, values = inputs.kv_cache.transpose(1, 2).chunk(2, dim=-1)
-    window = inputs.sliding_window
-    return {
-        "q": inputs.query,
-        "k": keys,
-        "v": values,
-        "out": output,
-        "cu_seqlens_q": inputs.query_start_loc,
-        "max_seqlen_q": inputs.max_query_len,
-        "seqused_k": inputs.seq_lens,
-        "max_seqlen_k": inputs.block_table.shape[1] * keys.shape[1],
-        "softmax_scale": inputs.scale,
-        "causal": True,
-        "window_size": [window - 1, 0] if window else [-1, -1],
-        "block_table": inputs.block_table,
-        "softcap": inputs.soft_cap or 0,
-        "alibi_slopes": inputs.alibi_slopes,
-    }
 
 
 def _prepare_triton(inputs: Inputs, output: torch.Tensor) -> Launch:
@@ -81,9 +55,24 @@ def _prepare_triton(inputs: Inputs, output: torch.Tensor) -> Launch:
     rows = threshold * min(inputs.max_query_len, stock.MAX_3D_QUERY_LEN)
     scratch = partial(torch.empty, dtype=torch.float32, device=output.device)
     head_padded = 1 << (head_size - 1).bit_length()
+    keys, values = inputs.kv_cache.transpose(1, 2).chunk(2, dim=-1)
+    window = inputs.sliding_window
     return partial(
         stock.unified_attention,
-        **_arguments(inputs, output),
+        q=inputs.query,
+        k=keys,
+        v=values,
+        out=output,
+        cu_seqlens_q=inputs.query_start_loc,
+        max_seqlen_q=inputs.max_query_len,
+        seqused_k=inputs.seq_lens,
+        max_seqlen_k=inputs.block_table.shape[1] * keys.shape[1],
+        softmax_scale=inputs.scale,
+        causal=True,
+        window_size=[window - 1, 0] if window else [-1, -1],
+        block_table=inputs.block_table,
+        softcap=inputs.soft_cap or 0,
+        alibi_slopes=inputs.alibi_slopes,
         q_descale=None,
         k_descale=inputs.k_scale,
         v_descale=inputs.v_scale,
@@ -97,31 +86,4 @@ def _prepare_triton(inputs: Inputs, output: torch.Tensor) -> Launch:
     )
 
 
-def _prepare_flash(inputs: Inputs, output: torch.Tensor) -> Launch:
-    from vllm.v1.attention.backends import fa_utils
-
-    if inputs.query.dtype == torch.float32:
-        raise Unsupported("no float32")
-    if inputs.kv_cache.dtype != inputs.query.dtype:
-        raise Unsupported("takes a float8 cache only with float8 queries")
-    sinks = inputs.sinks
-    version = fa_utils.get_flash_attn_version(
-        requires_alibi=inputs.alibi_slopes is not None,
-        head_size=inputs.query.shape[2],
-        has_sinks=sinks is not None,
-    )
-    if sinks is not None and version == 2:
-        raise Unsupported("FlashAttention 2 has no sinks")
-    return partial(
-        fa_utils.flash_attn_varlen_func,
-        **_arguments(inputs, output),
-        s_aux=None if sinks is None else sinks.to(output.dtype),
-        fa_version=version,
-    )
-
-
 TRITON_ATTN = Implementation("TRITON_ATTN", _prepare_triton, is_stock=True)
-# vLLM captures it with a schedule that it recomputes outside the graph on each step.
-FLASH_ATTN = Implementation(
-    "FLASH_ATTN", _prepare_flash, capturable=False, is_stock=True
-)

@@ -49,7 +49,9 @@ def _prepare(backend: Any, inputs: Inputs, output: torch.Tensor) -> Launch:
     layout = utils.get_supported_kv_cache_layouts([backend])[0]
     utils.record_kv_cache_layout(config.cache_config, layout.name)
     with set_current_vllm_config(config), set_default_torch_dtype(query.dtype):
-        slopes = inputs.alibi_slopes
+        slopes, sinks = inputs.alibi_slopes, inputs.sinks
+        if sinks is not None and backend.get_name() == "FLASH_ATTN":
+            sinks = sinks.to(query.dtype)  # it takes no other type
         with query.device:
             layer = Attention(
                 num_heads,
@@ -62,7 +64,7 @@ def _prepare(backend: Any, inputs: Inputs, output: torch.Tensor) -> Launch:
                 per_layer_sliding_window=inputs.sliding_window,
                 prefix=_LAYER,
                 attn_backend=backend,
-                **({} if inputs.sinks is None else {"sinks": inputs.sinks}),
+                **({} if sinks is None else {"sinks": sinks}),
             )
         spec = backend.customize_spec(layer.get_kv_cache_config(config).spec)
         common = _metadata(inputs)

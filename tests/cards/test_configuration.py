@@ -140,6 +140,12 @@ def test_auto_leaves_bfloat16_and_the_users_own_choice_alone(resolve):
         assert resolve("rx9060")[case]["attention"] == "ROCM_ATTN"
 
 
+def test_selftest_checks_flash_attn(resolve):
+    rows = [row for row in resolve("h100")["selftest"] if row[0] == "FLASH_ATTN"]
+    # Not the second: our stand-in for the kernel reads values outside the window.
+    assert [status for _, status, _ in rows[::2]] == ["PASSED", "PASSED"], rows
+
+
 def test_selftest_checks_rocm_attn(resolve):
     rows = [row for row in resolve("rx6800")["selftest"] if row[0] == "ROCM_ATTN"]
     # Its decode gives values outside the window a weight of zero, and 0 x NaN is NaN.
