@@ -38,9 +38,10 @@ def register_runner_kernels(top_k_top_p: Callable[..., Any] | None = None) -> No
 
 def misfits() -> Iterator[str]:
     """Our replacements that no longer take the arguments of what they replace."""
-    pairs = [(resolve_name(name), ours) for name, ours in LAUNCHERS.items()]
+    # A kernel's arguments are passed by position, so their names do not matter.
+    named = [name for name in LAUNCHERS if not name.endswith("_kernel")]
+    pairs = [(resolve_name(name), LAUNCHERS[name]) for name in named]
     pairs += [(getattr(*place), ours) for place, ours in METHODS.items()]
-    # A kernel is not a plain function, and its arguments are passed by position.
     for stock, ours in (pair for pair in pairs if isfunction(pair[0])):
         theirs, known = (
             list(signature(stock).parameters),
