@@ -49,7 +49,9 @@ def _prepare(backend: Any, inputs: Inputs, output: torch.Tensor) -> Launch:
     layout = utils.get_supported_kv_cache_layouts([backend])[0]
     utils.record_kv_cache_layout(config.cache_config, layout.name)
     with set_current_vllm_config(config), set_default_torch_dtype(query.dtype):
-        slopes = inputs.alibi_slopes
+        slopes, sinks = inputs.alibi_slopes, inputs.sinks
+        if sinks is not None and backend.get_name() == "FLASH_ATTN":
+            sinks = sinks.to(query.dtype)  # it takes no other type
         with query.device:
             layer = Attention(
                 num_heads,
@@ -62,7 +64,7 @@ def _prepare(backend: Any, inputs: Inputs, output: torch.Tensor) -> Launch:
                 per_layer_sliding_window=inputs.sliding_window,
                 prefix=_LAYER,
                 attn_backend=backend,
-                **({} if inputs.sinks is None else {"sinks": inputs.sinks}),
+                **({} if sinks is None else {"sinks": sinks}),
             )
         spec = backend.customize_spec(layer.get_kv_cache_config(config).spec)
         common = _metadata(inputs)
@@ -100,22 +102,18 @@ def _config(
 
 
 def _metadata(inputs: Inputs) -> CommonAttentionMetadata:
-    starts, lengths = inputs.query_start_loc.cpu(), inputs.seq_lens.cpu()
-    counts, size = starts.diff(), inputs.kv_cache.shape[2]
-    requests = torch.arange(len(lengths)).repeat_interleave(counts)
-    positions = torch.arange(len(requests)) + (lengths - starts[1:])[requests]
-    blocks = inputs.block_table.cpu()[requests, positions // size]
+    lengths, slots = inputs.seq_lens.cpu(), inputs.slots()
     return CommonAttentionMetadata(
         query_start_loc=inputs.query_start_loc,
-        query_start_loc_cpu=starts,
+        query_start_loc_cpu=inputs.query_start_loc.cpu(),
         seq_lens=inputs.seq_lens,
         seq_lens_cpu_upper_bound=lengths,
         num_reqs=len(lengths),
-        num_actual_tokens=len(requests),
+        num_actual_tokens=len(slots),
         max_query_len=inputs.max_query_len,
         max_seq_len=int(lengths.max()),
         block_table_tensor=inputs.block_table,
-        slot_mapping=(blocks * size + positions % size).to(inputs.query.device),
+        slot_mapping=slots.to(inputs.query.device),
     )
 
 
