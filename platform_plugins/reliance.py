@@ -73,7 +73,7 @@ def _takes(function: Any, wanted: list[str]) -> bool:
 def _sets(cls: Any, name: str) -> bool:
     """Whether its instances have that attribute, as far as their code shows."""
     if name.startswith("."):
-        return name in inspect.getsource(cls)
+        return name[1:] in inspect.getsource(cls)
     for base in getattr(cls, "__mro__", ()):
         methods = (
             inspect.unwrap(f) for f in vars(base).values() if inspect.isfunction(f)

@@ -141,8 +141,8 @@ class WorkerPart(Part):
     def before_weights_change(self) -> None:
         """Before a reload, an update or a sleep."""
 
-    def weights_updated(self) -> None:
-        """A trainer has sent its weights."""
+    def after_weights_change(self) -> None:
+        """After a reload or an update. Raises to fail it."""
 
     def before_saving(self) -> None:
         """Raises to refuse."""

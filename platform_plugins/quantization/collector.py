@@ -10,7 +10,11 @@ import torch
 
 from platform_plugins.kernels.quantized.dequantize import unpacks_on
 from platform_plugins.kernels.quantized.weight import PackedWeight
-from platform_plugins.quantization.format import CheckpointError, WeightFormat
+from platform_plugins.quantization.format import (
+    CheckpointError,
+    WeightFormat,
+    WrongShape,
+)
 
 
 def add_placeholders(
@@ -25,6 +29,7 @@ def add_placeholders(
         for f in formats
         for name in (*f.tensor_names, *f.extra_names)
     }
+    layer._skip_layerwise_reload = True  # type: ignore[assignment]
     for name in sorted(dtypes):
         empty = torch.empty(0, dtype=dtypes[name])
         placeholder = torch.nn.Parameter(empty, requires_grad=False)
@@ -38,7 +43,8 @@ def naming(module: str) -> Iterator[None]:
     try:
         yield
     except CheckpointError as error:
-        raise CheckpointError(f"Cannot load {module}: {error}.") from error
+        error.args = (f"Cannot load {module}: {error}.",)
+        raise
 
 
 class Collector:
@@ -69,7 +75,15 @@ class Collector:
         tensors[name] = tensor.to(unpacks_on(self._device), copy=True)
         if len(tensors) < len(weight_format.tensor_names):
             return None
-        return weight_format.decode(self._waiting.pop(module), *shape)
+        try:
+            return weight_format.decode(self._waiting.pop(module), *shape)
+        except WrongShape as error:
+            error.features = shape
+            raise
+
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self._waiting)
 
     def missing(self, module: Hashable, weight_format: WeightFormat) -> CheckpointError:
         present = self._waiting.get(module, {})

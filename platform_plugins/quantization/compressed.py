@@ -11,11 +11,16 @@ from vllm.model_executor.layers.quantization.compressed_tensors import (
     compressed_tensors,
 )
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+from vllm.transformers_utils.config import get_safetensors_params_metadata
 
 from platform_plugins.host import host
 from platform_plugins.kernels.quantized.weight import PackedWeight
 from platform_plugins.quantization.experts import projection_names
-from platform_plugins.quantization.format import CheckpointError
+from platform_plugins.quantization.format import (
+    CheckpointError,
+    FloatFormat,
+    WeightFormat,
+)
 from platform_plugins.quantization.integers import IntegerFormat
 from platform_plugins.quantization.stock import packed_method, why_not_stock
 
@@ -54,6 +59,9 @@ class CompressedFormat(IntegerFormat):
 
 class CompressedConfig(compressed_tensors.CompressedTensorsConfig):
     act_order: bool
+    packed_embedding: str | None = None
+    """Its name in the checkpoint."""
+    _ties_packed_head = False
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "CompressedConfig":
@@ -67,7 +75,40 @@ class CompressedConfig(compressed_tensors.CompressedTensorsConfig):
         self.act_order = act_order
         return self
 
+    def maybe_update_config(
+        self, model_name: str, hf_config: Any = None, revision: str | None = None
+    ) -> None:
+        """Only the tensors tell whether the embedding and the head are quantized."""
+        schemes = self.target_scheme_map
+        if "lm_head" in self.ignore and not any("mbed" in target for target in schemes):
+            return
+        tensors = get_safetensors_params_metadata(model_name, revision=revision)
+        packed = [
+            n.removesuffix(".weight_scale")
+            for n in tensors
+            if n.endswith(".weight_scale")
+        ]
+        self.packed_embedding = next(
+            (n for n in packed if n.endswith("embed_tokens")), None
+        )
+        if any(name.endswith("lm_head") for name in packed):
+            if "Linear" in schemes:
+                schemes.setdefault("ParallelLMHead", schemes["Linear"])
+            for config in (hf_config, hf_config.get_text_config()):
+                config.tie_word_embeddings = False
+        elif self.packed_embedding:
+            self._ties_packed_head = getattr(hf_config, "tie_word_embeddings", False)
+
     def get_quant_method(self, layer: Any, prefix: str) -> Any:
+        if self._ties_packed_head and isinstance(layer, VocabParallelEmbedding):
+            # The head shares the embedding's weights, and so its format.
+            embedding = torch.nn.Embedding(0, 0)
+            shared = self._format(
+                self.get_scheme_dict(embedding, self.packed_embedding)
+            )
+            return packed_method(layer, [shared], "vLLM cannot tie a packed embedding")
+        if formats := self._mixed_formats(layer, prefix):
+            return packed_method(layer, formats, "vLLM gives a fused layer one format")
         scheme = self._scheme_of(layer, prefix)
         if scheme is None:
             if isinstance(layer, RoutedExperts) and not host().has_stock_gemms:
@@ -80,20 +121,39 @@ class CompressedConfig(compressed_tensors.CompressedTensorsConfig):
                 f"Cannot serve {prefix} on {host().hardware().name}: it has "
                 f"{unsupported}. compressed-tensors W4A16 and W8A16 would work."
             )
-        weights = scheme["weights"]
-        grouped = weights.strategy == "group"
-        weight_format = CompressedFormat(
-            bits=weights.num_bits,
-            group_size=weights.group_size if grouped else -1,
-            symmetric=weights.symmetric,
-            act_order=self.act_order and grouped,
-        )
+        weight_format = self._format(scheme)
         why: str | None = "vLLM does not read act-order"
         if not weight_format.act_order:
             why = why_not_stock(layer, weight_format)
         if why is None:
             return super().get_quant_method(layer, prefix)
         return packed_method(layer, [weight_format], why)
+
+    def _format(self, scheme: Mapping[str, Any]) -> CompressedFormat:
+        weights = scheme["weights"]
+        grouped = weights.strategy == "group"
+        return CompressedFormat(
+            bits=weights.num_bits,
+            group_size=weights.group_size if grouped else -1,
+            symmetric=weights.symmetric,
+            act_order=self.act_order and grouped,
+        )
+
+    def _mixed_formats(self, layer: Any, prefix: str) -> list[WeightFormat]:
+        """One for each shard of a fused layer, if they differ and we read them all."""
+        parent, dot, name = prefix.rpartition(".")
+        shards = (
+            self.packed_modules_mapping.get(name, ())
+            if isinstance(layer, LinearBase)
+            else ()
+        )
+        schemes = [self._scheme_of(layer, parent + dot + shard) for shard in shards]
+        if any(scheme and self._unsupported(scheme) for scheme in schemes):
+            return []
+        formats: list[WeightFormat] = [
+            self._format(s) if s else FloatFormat() for s in schemes
+        ]
+        return formats if len(set(formats)) > 1 else []
 
     def _scheme_of(self, layer: Any, prefix: str) -> Any:
         if isinstance(layer, RoutedExperts):

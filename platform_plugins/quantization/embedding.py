@@ -9,7 +9,7 @@ from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBa
 from platform_plugins.kernels.quantized.weight import PackedWeight
 from platform_plugins.quantization.collector import Collector, add_placeholders, naming
 from platform_plugins.quantization.format import WeightFormat
-from platform_plugins.quantization.matmul import PackedMatmul
+from platform_plugins.quantization.matmul import hold
 
 
 class PackedEmbeddingMethod(QuantizeMethodBase):
@@ -36,6 +36,8 @@ class PackedEmbeddingMethod(QuantizeMethodBase):
                 shard = layer.shard_indices
                 ours = slice(shard.org_vocab_start_index, shard.org_vocab_end_index)
                 self._rows = self._collector.keep(whole.rows(ours))
+                if hasattr(layer, "packed"):  # no reload is sure to call it
+                    self.process_weights_after_loading(layer)
 
         add_placeholders(layer, [self._format], load)
         if hasattr(layer, "weight"):
@@ -51,13 +53,14 @@ class PackedEmbeddingMethod(QuantizeMethodBase):
 
     def process_weights_after_loading(self, layer: Any) -> None:
         rows, self._rows = self._rows, None
-        if self._tied_to is not None:
+        if self._tied_to is not None or (rows is None and hasattr(layer, "packed")):
             return
         if rows is None:
             with naming(layer.prefix):
                 raise self._collector.missing(None, self._format)
         padding = rows.zero_rows(layer.num_embeddings_per_partition - rows.out_features)
-        layer.packed = PackedMatmul([rows, padding], self._dtype)
+        with naming(layer.prefix):
+            hold(layer, "packed", [rows, padding], self._dtype)
 
     def apply(
         self,

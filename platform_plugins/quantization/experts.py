@@ -26,7 +26,7 @@ from platform_plugins.quantization.format import (
     FloatFormat,
     WeightFormat,
 )
-from platform_plugins.quantization.matmul import PackedMatmul
+from platform_plugins.quantization.matmul import hold
 
 # vLLM's shard ids.
 GATE, UP, DOWN = "w1", "w3", "w2"
@@ -118,12 +118,21 @@ class PackedExpertsMethod(FusedMoEMethodBase):
             else:
                 ours = split_input(whole, rank, ranks)
         self._loaded[key] = self._collector.keep(ours)
+        if hasattr(layer, "packed_down") and len(self._loaded) == 3 * self._num_experts:
+            self.process_weights_after_loading(layer)  # no reload is sure to call it
         return True
 
+    @property
+    def is_half_loaded(self) -> bool:
+        return bool(self._loaded) or self._collector.is_waiting
+
     def process_weights_after_loading(self, layer: Any) -> None:
+        if hasattr(layer, "packed_down") and not self._loaded:
+            return
         gate, up, down = (self._stack(layer, shard) for shard in (GATE, UP, DOWN))
-        layer.packed_gate_up = PackedMatmul([gate, up], self._dtype)
-        layer.packed_down = PackedMatmul([down], self._dtype)
+        with naming(layer.layer_name):
+            hold(layer, "packed_gate_up", [gate, up], self._dtype)
+            hold(layer, "packed_down", [down], self._dtype)
 
     def _stack(self, layer: Any, shard: str) -> PackedWeight:
         keys = [(expert, shard) for expert in range(self._num_experts)]

@@ -11,6 +11,11 @@ from platform_plugins.kernels.quantized.weight import PackedWeight
 from platform_plugins.quantization.errors import CheckpointError
 
 
+class WrongShape(CheckpointError):
+    features: tuple[int, ...] = ()
+    """The outputs and inputs that the config gives its module."""
+
+
 class WeightFormat(ABC):
     tensor_names: tuple[str, ...]
     """The tensors that every module in this format has, by the end of their names."""
@@ -56,7 +61,7 @@ def expect(
 ) -> torch.Tensor:
     tensor = tensors[name]
     if tensor.shape != shape:
-        raise CheckpointError(
+        raise WrongShape(
             f"{name} has shape {list(tensor.shape)}, but {because} needs {list(shape)}"
         )
     if tensor.dtype not in dtypes:

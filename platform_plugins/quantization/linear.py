@@ -15,7 +15,7 @@ from platform_plugins.quantization.collector import (
     split_input,
 )
 from platform_plugins.quantization.format import WeightFormat
-from platform_plugins.quantization.matmul import PackedMatmul, attach
+from platform_plugins.quantization.matmul import hold
 
 
 class PackedLinearMethod(LinearMethodBase):
@@ -87,12 +87,20 @@ class PackedLinearMethod(LinearMethodBase):
             rows = whole.rows(slice(start, start + self._local_sizes[shard]))
             self._shards[shard] = self._collector.keep(rows)
             offset += size
+        if hasattr(layer, "packed") and len(self._shards) == len(self._formats):
+            self.process_weights_after_loading(layer)  # no reload is sure to call it
+
+    @property
+    def is_half_loaded(self) -> bool:
+        return bool(self._shards) or self._collector.is_waiting
 
     def _describe(self, layer: Any, shard: int) -> str:
         fused = len(self._shard_ids) > 1
         return layer.prefix + (f" (shard {self._shard_ids[shard]})" if fused else "")
 
     def process_weights_after_loading(self, layer: Any) -> None:
+        if hasattr(layer, "packed") and not self._shards:
+            return
         for shard, weight_format in enumerate(self._formats):
             if shard not in self._shards:
                 with naming(self._describe(layer, shard)):
@@ -100,7 +108,8 @@ class PackedLinearMethod(LinearMethodBase):
         weights = [self._shards.pop(shard) for shard in range(len(self._formats))]
         if padding := sum(self._local_sizes[len(weights) :]):
             weights.append(weights[-1].zero_rows(padding))
-        attach(layer, "packed", PackedMatmul(weights, self._dtype))
+        with naming(layer.prefix):
+            hold(layer, "packed", weights, self._dtype)
 
     def apply(
         self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import zip_longest
 
 import torch
 from vllm.config import get_current_vllm_config
@@ -13,7 +14,9 @@ from platform_plugins.kernels.quantized.gemm import QuantizedGemm
 from platform_plugins.kernels.quantized.portable import PortableGemm
 from platform_plugins.kernels.quantized.weight import PackedWeight, join_rows
 from platform_plugins.options import options_of
+from platform_plugins.quantization.errors import CheckpointError
 
+_OTHER_LAYOUT = "its new weights are not quantized as its old ones were"
 _verdicts: dict[object, str | None] = {}
 
 
@@ -21,6 +24,39 @@ def attach(owner: torch.nn.Module, name: str, module: torch.nn.Module) -> None:
     """A submodule that is also a plain attribute, which is far quicker to look up."""
     setattr(owner, name, module)
     vars(owner)[name] = module
+
+
+def hold(
+    layer: torch.nn.Module,
+    name: str,
+    weights: Sequence[PackedWeight],
+    dtype: torch.dtype,
+) -> None:
+    """New weights go into the old ones' memory, which graphs and compiled code read."""
+    if (held := getattr(layer, name, None)) is None:
+        attach(layer, name, held := PackedMatmul(weights, dtype))
+        for module in held.modules():
+            module._skip_layerwise_reload = True  # type: ignore[assignment]
+        return
+    pairs = []
+    for part, weight in zip_longest(held.parts, join_rows(weights)):
+        if part is None or weight is None:
+            raise CheckpointError(_OTHER_LAYOUT)
+        gemm = type(part.gemm)(replace(weight, input_order=None), dtype)
+        pairs += [
+            (part.input_order, weight.input_order),
+            *zip_longest(part.gemm.buffers(), gemm.buffers()),
+        ]
+    if any(_layout(old) != _layout(new) for old, new in pairs):
+        raise CheckpointError(_OTHER_LAYOUT)
+    with torch.inference_mode():
+        for old, new in pairs:
+            if old is not None:
+                old.copy_(new)
+
+
+def _layout(tensor: torch.Tensor | None) -> object:
+    return tensor is not None and (tensor.shape, tensor.dtype)
 
 
 class Part(torch.nn.Module):

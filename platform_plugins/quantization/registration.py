@@ -11,6 +11,7 @@ from vllm.platforms import current_platform
 from vllm.transformers_utils import config as hf_configs
 from vllm.transformers_utils.repo_utils import file_or_path_exists, get_hf_file_bytes
 
+from platform_plugins import reliance
 from platform_plugins.host import host
 from platform_plugins.quantization import gguf
 from platform_plugins.quantization.files import refuse_damaged_files
@@ -54,6 +55,7 @@ def _family(config: str) -> list[str]:
 
 
 def prepare_worker(vllm_config: VllmConfig) -> None:
+    reliance.start("loading", f"{__package__}.loading:patch_loading")
     prepare_gguf_worker(vllm_config)
     if vllm_config.quant_config or vllm_config.speculative_config:  # a draft may be
         register_formats()

@@ -123,5 +123,5 @@ def test_stop_tokens_and_sampling_defaults(tmp_path):
     }
     file = GgufFile(write_gguf(tmp_path / "model.gguf", fields, tensors))
     settings = GenerationConfig.from_pretrained(config_folder(file, tmp_path))
-    assert settings.eos_token_id == [256, 290, 300]
+    assert settings.eos_token_id == [256, 290, 300, 301]
     assert (settings.temperature, settings.top_k) == (0.6, 20)

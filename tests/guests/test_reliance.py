@@ -22,7 +22,12 @@ NODES = [
 ]
 OF_OTHER_LIBRARIES = {
     *("_C", "_moe_C", "_is_avx512_bf16_supported", "_linear_pointwise"),
-    *("_reorder_linear_weight", "_decode_special_floats", "_dict_from_json_file"),
+    *(
+        "_reorder_linear_weight",
+        "_decode_special_floats",
+        "_dict_from_json_file",
+        "_tied_weights_keys",
+    ),
     *("_asdict", "_exit", "_max_workers", "_option_string_actions", "disabled"),
 }
 

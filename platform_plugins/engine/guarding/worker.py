@@ -24,7 +24,7 @@ from platform_plugins.guards.headroom.float16 import do_without_headroom
 from platform_plugins.guards.team import Team, describe, why_off
 from platform_plugins.host import host
 from platform_plugins.log import get_logger
-from platform_plugins.mixing import Mixin, extends, mix_into
+from platform_plugins.mixing import Mixin, Stock, extends, mix_into, patch
 
 logger = get_logger(__name__)
 
@@ -86,13 +86,9 @@ def _after(*hooks: str, name: str) -> Callable[..., Any]:
 
 
 class GuardedWorker(Mixin):
-    reload_weights = _after("before_weights_change", name="reload_weights")
     start_weight_update = _after("before_weights_change", name="start_weight_update")
     update_weights = _after("before_weights_change", name="update_weights")
     sleep = _after("before_weights_change", name="sleep")
-    finish_weight_update = _after(
-        "before_weights_change", "weights_updated", name="finish_weight_update"
-    )
     save_sharded_state = _after("before_saving", name="save_sharded_state")
     save_tensorized_model = _after("before_saving", name="save_tensorized_model")
 
@@ -103,6 +99,17 @@ class GuardedWorker(Mixin):
     def initialize_from_config(self, *args: Any, **kwargs: Any) -> None:
         super().initialize_from_config(*args, **kwargs)
         _call(self.guards, "cache_allocated")
+
+    def reload_weights(self, *args: Any, **kwargs: Any) -> None:
+        _call(self.guards, "before_weights_change")
+        super().reload_weights(*args, **kwargs)
+        _call(self.guards, "after_weights_change")
+
+    def finish_weight_update(self, *args: Any, **kwargs: Any) -> Any:
+        _call(self.guards, "before_weights_change")
+        result = super().finish_weight_update(*args, **kwargs)
+        _call(self.guards, "after_weights_change")
+        return result
 
     def add_lora(self, lora_request: Any) -> bool:
         with _enter(self.guards, "adding_adapter"):
@@ -127,6 +134,13 @@ class GuardedRunner(Mixin):
         host().report_sums(self.vllm_config, self.get_model())
         key_compiled_code("KERNELS", collect_layer_backends(self.get_model()))
         _call(self.guards, "loaded")
+        if self.guards.parts and hasattr(self.get_model(), "load_weights"):
+            # Training loops call the model's own method, from a worker extension.
+            @patch(self.get_model(), "load_weights")
+            def _(stock: Stock, *args: Any, **kwargs: Any) -> Any:
+                _call(self.guards, "before_weights_change")
+                return stock(*args, **kwargs)
+
         _conclude(
             self.guards, get_pp_group().is_last_rank and get_tp_group().is_first_rank
         )

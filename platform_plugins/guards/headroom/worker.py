@@ -23,7 +23,6 @@ from platform_plugins.guards.headroom.planning import NoHeadroom
 from platform_plugins.guards.headroom.structure import Plan, widest
 from platform_plugins.guards.held_model import HeldModel
 from platform_plugins.log import get_logger
-from platform_plugins.mixing import Stock, patch
 
 logger = get_logger(__name__)
 
@@ -41,12 +40,6 @@ class HeadroomWorker(WorkerPart):
             self.obstacle = why_skipped(self.config)
             self._plan_at_load()
         self._model.step_cache.build_for(self._constants())
-        if self.keeper is not None and hasattr(self._model.module, "load_weights"):
-            # Training loops call the model's own method, from a worker extension.
-            @patch(self._model.module, "load_weights")
-            def _(stock: Stock, *args: Any, **kwargs: Any) -> Any:
-                self.before_weights_change()
-                return stock(*args, **kwargs)
 
     def _plan_at_load(self) -> None:
         given = self.options.headroom_shifts

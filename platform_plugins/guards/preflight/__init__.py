@@ -8,7 +8,7 @@ from platform_plugins.guards.base import Guard, Metric
 
 FINDINGS = Metric(
     "vllm:guard_preflight_findings",
-    "Faults in the weights that preflight would have refused, in observe mode.",
+    "Faults that preflight found in the weights and did not refuse.",
 )
 GUARD = Guard(
     "preflight",

@@ -17,9 +17,10 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     VocabParallelEmbedding,
 )
 
+from platform_plugins.guards.held_model import language_model
 from platform_plugins.guards.tracing import epsilon_name
 
-_MARKED = re.compile(r"(w13_|w2_)?(weight|qweight|weight_packed|scales|qzeros)")
+_MARKED = re.compile(r"(w13_|w2_)?(weight|qweight|weight_packed|scales|qzeros|bias)")
 _MARKERS = {
     torch.float16: torch.nan,
     torch.bfloat16: torch.nan,
@@ -42,7 +43,8 @@ class Unfilled:
 class Canary:
     """A marker in the first element of each of a parameter's shards."""
 
-    def __init__(self, name: str, module: Any, leaf: str) -> None:
+    def __init__(self, name: str, module: Any, leaf: str, in_encoder: bool) -> None:
+        self.in_encoder = in_encoder
         self._name, self._module, self._leaf = name, module, leaf
         parameter = getattr(module, leaf)
         self._data, self._cells = parameter.data, _first_cells(module, parameter)
@@ -64,22 +66,34 @@ class Canary:
         return [Unfilled(self._name, self._leaf, shard) for shard in shards]
 
 
-def plant(model: torch.nn.Module, prefix: str, with_head: bool) -> list[Canary]:
+def plant(model: torch.nn.Module, is_whole: bool, with_head: bool) -> list[Canary]:
+    """Unless `is_whole`, only in the blocks' projections."""
     canaries, seen = [], set()
-    for name, module in _required_modules(model, prefix, with_head):
+    language = set(language_model(model).modules())
+    for name, module in _required_modules(model, with_head):
+        if not (is_whole or isinstance(module, LinearBase | RoutedExperts)):
+            continue
         for leaf, parameter in module.named_parameters(recurse=False):
             markable = parameter.dtype in _MARKERS and _MARKED.fullmatch(leaf)
             is_real = parameter.ndim and parameter.numel() and not parameter.is_meta
             if markable and is_real and id(parameter) not in seen:
                 seen.add(id(parameter))  # a tied head is its embedding
-                canaries.append(Canary(name, module, leaf))
+                canaries.append(Canary(name, module, leaf, module not in language))
     return canaries
 
 
+def collect(planted: list[Canary]) -> list[Unfilled]:
+    found = {canary: canary.collect() for canary in planted}
+    # A checkpoint that is served for its text may have no encoders at all.
+    has_encoders = any(c.in_encoder and not shards for c, shards in found.items())
+    wanted = (c for c in planted if has_encoders or not c.in_encoder)
+    return [shard for canary in wanted for shard in found[canary]]
+
+
 def _required_modules(
-    model: torch.nn.Module, prefix: str, with_head: bool
+    model: torch.nn.Module, with_head: bool
 ) -> Iterator[tuple[str, Any]]:
-    modules = dict(model.named_modules(prefix=prefix))
+    modules = dict(model.named_modules())
     # A layer that reads another's cache has no K or V of its own.
     optional = tuple(
         name.rpartition(".")[0] + "."
@@ -90,9 +104,8 @@ def _required_modules(
         if isinstance(module, ParallelLMHead):
             required = with_head
         elif isinstance(module, LinearBase | RoutedExperts):
-            required = bool(
-                re.search(r"\.\d+\.", name)
-            )  # in a block, not an extra head
+            # In a block or between an encoder and the text, and not an extra head.
+            required = bool(re.search(r"\.\d+\.|projector\.|merger\.", name))
         else:
             required = isinstance(module, VocabParallelEmbedding) or bool(
                 epsilon_name(module)

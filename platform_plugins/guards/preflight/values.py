@@ -1,11 +1,14 @@
 """Finds loaded weights that are out of range, or zero where nothing can be."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
 import torch
+from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
+from platform_plugins.guards.held_model import language_model
 from platform_plugins.guards.tracing import TOO_LARGE, epsilon_name
 from platform_plugins.kernels.maxima import reductions_show_nan
 from platform_plugins.quantization.matmul import PackedMatmul
@@ -62,7 +65,58 @@ def fits(name: str, ends: torch.Tensor) -> bool:
     return all(abs(end) < limit for end in ends.tolist())
 
 
-def zero_final_norms(model: Any, language: Any, dtype: torch.dtype) -> Iterator[str]:
+def zero_ends(model: Any, model_config: Any) -> Iterator[str]:
+    """Call it once the layers can run."""
+    for name in _zero_final_norms(model, language_model(model), model_config.dtype):
+        yield f"the final norm, {name}.weight, is all zero"
+    for name, head in model.named_modules():
+        is_used = (
+            isinstance(head, ParallelLMHead) and model_config.runner_type != "pooling"
+        )
+        if is_used and _is_zero(head, model_config.dtype):
+            yield f"the output head, {name}.weight, is all zero"
+
+
+def faults_while_serving(model: Any, model_config: Any) -> Iterator[str]:
+    """By now, kernels hold the weights in layouts of their own."""
+    dtype = model_config.dtype
+    broken = non_finite_packed_layers(model, dtype)
+    for name, layer in model.named_modules():
+        method = getattr(layer, "quant_method", None)
+        if getattr(method, "is_half_loaded", False):
+            yield f"{name} got new values for only some of its parts"
+        elif isinstance(layer, LinearBase) and hasattr(layer, "cpu_linear"):
+            x = torch.full((1, layer.input_size_per_partition), 2.0**-14, dtype=dtype)
+            broken += [name] * (not layer.quant_method.apply(layer, x).isfinite().all())
+    is_plain = model_config.quantization is None
+    broken += [n for n in unfit_parameters(model) if is_plain or "scale" not in n]
+    yield from (f"{name} holds values that are not finite" for name in broken)
+    yield from zero_ends(model, model_config)
+
+
+def computed_tables(model: Any) -> dict[str, tuple[Any, str, torch.Tensor]]:
+    """Buffers that no checkpoint refills, such as rotary tables, with host copies."""
+    modules = dict(model.named_modules())
+    packed = {
+        m for p in modules.values() if isinstance(p, PackedMatmul) for m in p.modules()
+    }
+    return {
+        f"{name}.{leaf}": (module, leaf, table.to("cpu", copy=True))
+        for name, module in modules.items()
+        for leaf, table in module.named_buffers(recurse=False)
+        if module not in packed
+        and re.search("cos|sin|freq|slope|normalizer|embed_scale", leaf)
+        and can_overflow(table)
+        and not is_lost(table)
+    }
+
+
+def is_lost(table: torch.Tensor) -> bool:
+    ends = bounds(table)
+    return not (ends.any() and ends.isfinite().all())
+
+
+def _zero_final_norms(model: Any, language: Any, dtype: torch.dtype) -> Iterator[str]:
     """The norm after a stack of blocks, if it gives the same for every input."""
     stacks = set(language.modules())
     for prefix, stack in model.named_modules():
@@ -96,13 +150,6 @@ def non_finite_packed_layers(model: torch.nn.Module, dtype: torch.dtype) -> list
             if not product.isfinite().all():
                 names.append(name.rpartition(".")[0])
     return names
-
-
-def zero_heads(model: torch.nn.Module, dtype: torch.dtype) -> Iterator[str]:
-    """Call it once the layers can run."""
-    for name, head in model.named_modules():
-        if isinstance(head, ParallelLMHead) and _is_zero(head, dtype):
-            yield name
 
 
 def _is_zero(head: Any, dtype: torch.dtype) -> bool:

@@ -1,137 +1,85 @@
-"""Runs preflight around vLLM's loading of the model."""
+"""Runs preflight as a model loads, and again whenever its weights have changed."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
-from vllm.config import ModelConfig, VllmConfig
-from vllm.model_executor.model_loader import BaseModelLoader
+from vllm.model_executor import model_loader
 from vllm.v1.worker.gpu import model_runner
 
 from platform_plugins.guards.base import WorkerPart
-from platform_plugins.guards.held_model import language_model
-from platform_plugins.guards.preflight import FINDINGS, canaries, naming, values
+from platform_plugins.guards.preflight import FINDINGS, values
 from platform_plugins.guards.preflight.adapters import checking_adapters
-from platform_plugins.guards.team import Team
+from platform_plugins.guards.preflight.loader import CheckedLoader, harmless, report
 from platform_plugins.log import get_logger
-from platform_plugins.mixing import mix_into, replaced
-from platform_plugins.quantization.errors import CheckpointError
+from platform_plugins.mixing import Stock, mix_into, replaced
 
 logger = get_logger(__name__)
 
-_SHOWN = 5
-
 
 class PreflightWorker(WorkerPart):
+    _is_due = False
+
     @contextmanager
     def loading(self) -> Iterator[None]:
-        stock = model_runner.get_model_loader
-
-        def get_checked_loader(load_config: Any) -> Any:
-            loader = stock(load_config)
-            if hasattr(loader, "get_all_weights"):
-                mix_into(loader, _CheckedLoader).team = self.team
-            return loader
-
-        load = self.config.load_config
+        load, stock = self.config.load_config, model_loader.get_model_loader
         if not hasattr(stock(load), "get_all_weights"):
             self.obstacle = f"it does not read the {load.load_format} load format"
-        with replaced(model_runner, "get_model_loader", get_checked_loader):
+        # The runner loads the target, and `model_loader.get_model` any draft.
+        with (
+            replaced(
+                model_runner,
+                "get_model_loader",
+                partial(self._checked, model_runner.get_model_loader, False),
+            ),
+            replaced(
+                model_loader, "get_model_loader", partial(self._checked, stock, True)
+            ),
+        ):
             yield
+
+    def loaded(self) -> None:
+        self._tables = values.computed_tables(self.owner.get_model())
 
     def adding_adapter(self) -> AbstractContextManager[None]:
         if not self.config.lora_config:
             return super().adding_adapter()
         return checking_adapters(self.owner.lora_manager, self.options.enforcing)
 
+    def before_weights_change(self) -> None:
+        self._is_due = not self.obstacle
 
-@contextmanager
-def _harmless() -> Iterator[None]:
-    """A check that cannot run on some model must not stop that model from serving."""
-    try:
-        yield
-    except CheckpointError:
-        raise
-    except Exception:
-        logger.exception("A preflight check could not run, and is left out.")
+    def after_weights_change(self) -> None:
+        if not self.obstacle and (fault := self._check_again()):
+            report(self.team, fault, "the new weights")
 
+    def before_step(self, step: Any) -> None:
+        if self._is_due and step.total_num_scheduled_tokens:
+            self._is_due = False
+            if fault := self._check_again():  # raising here would end the engine
+                logger.error("Preflight finds that requests will fail: %s.", fault)
+                self.team.count(FINDINGS)
 
-class _CheckedLoader(BaseModelLoader):
-    team: Team
+    @torch.inference_mode()
+    def _check_again(self) -> str | None:
+        model, model_config = self.owner.get_model(), self.config.model_config
+        with harmless():
+            for name, (module, leaf, original) in self._tables.items():
+                if values.is_lost(table := getattr(module, leaf)):
+                    self.team.count(FINDINGS)
+                    action = "restores" if self.options.enforcing else "would restore"
+                    logger.warning("Preflight %s %s, which was lost.", action, name)
+                    if self.options.enforcing:
+                        table.copy_(original)
+            return next(values.faults_while_serving(model, model_config), None)
+        return None
 
-    def load_model(
-        self, vllm_config: VllmConfig, model_config: ModelConfig, prefix: str = ""
-    ) -> Any:
-        model = super().load_model(vllm_config, model_config, prefix)
-        dtype = model_config.dtype
-        with torch.inference_mode(), _harmless():
-            for name in values.non_finite_packed_layers(model, dtype)[:1]:
-                fault = self._blame(name, model, model_config)
-                self._report(
-                    fault or f"{name} has weights or scales that are not finite"
-                )
-            for name in values.zero_final_norms(model, language_model(model), dtype):
-                self._report(f"the final norm, {name}.weight, is all zero")
-            if model_config.runner_type == "generate":
-                for name in values.zero_heads(model, dtype):
-                    self._report(f"the output head, {name}.weight, is all zero")
-        return model
-
-    def load_weights(self, model: Any, model_config: ModelConfig) -> None:
-        stock = model.load_weights
-
-        def load_weights(tensors: Iterable[tuple[str, torch.Tensor]]) -> Any:
-            names: list[str] = []
-            planted = _plant(model, model_config)
-            loaded = stock((names.append(n) or n, t) for n, t in tensors)  # type: ignore[func-returns-value]
-            with _harmless():
-                self._check(model, model_config, planted, names)
-            return loaded
-
-        with replaced(model, "load_weights", load_weights):
-            super().load_weights(model, model_config)
-
-    def _check(
-        self,
-        model: Any,
-        model_config: ModelConfig,
-        planted: list[canaries.Canary],
-        names: list[str],
-    ) -> None:
-        try:
-            suspects = values.unfit_parameters(model)
-        finally:
-            unfilled = [shard for canary in planted for shard in canary.collect()]
-        missing = [naming.missing_name(shard, model, names) for shard in unfilled]
-        if missing := [name for name in dict.fromkeys(missing) if name not in names]:
-            more = len(missing) - _SHOWN
-            shown = ", ".join(missing[:_SHOWN]) + f" and {more} more" * (more > 0)
-            self._report(f"the checkpoint lacks {shown}")
-        # Padding that nothing filled can hold NaN too, so the checkpoint has to agree.
-        elif suspects and (fault := self._blame(suspects[0], model, model_config)):
-            self._report(fault)
-        elif unfilled:
-            self._report(f"{unfilled[0].module} was never loaded")
-
-    def _blame(self, name: str, model: Any, model_config: ModelConfig) -> str | None:
-        if hasattr(self, "first_unfit_tensor"):
-            return self.first_unfit_tensor(model_config)
-        tensors = self.get_all_weights(model_config, model)
-        return naming.blame(name, tensors, model_config.dtype)
-
-    def _report(self, fault: str) -> None:
-        if self.team.options.enforcing:
-            raise CheckpointError(
-                f"Preflight refuses this model, which could only answer with garbage: "
-                f"{fault}. --no-preflight serves it anyway."
-            )
-        logger.warning("Preflight would refuse this model: %s.", fault)
-        self.team.count(FINDINGS)
-
-
-def _plant(model: Any, model_config: ModelConfig) -> list[canaries.Canary]:
-    # A checkpoint that is served for its text may lack the encoders.
-    language = language_model(model)
-    prefix = next((n for n, module in model.named_modules() if module is language), "")
-    return canaries.plant(language, prefix, model_config.runner_type == "generate")
+    def _checked(self, stock: Stock, is_draft: bool, load_config: Any) -> Any:
+        loader = stock(load_config)
+        is_known = not is_draft or self.config.speculative_config
+        if is_known and hasattr(loader, "get_all_weights"):
+            mix_into(loader, CheckedLoader)
+            loader.team, loader.is_draft = self.team, is_draft
+        return loader

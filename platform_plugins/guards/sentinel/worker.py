@@ -66,5 +66,5 @@ class SentinelWorker(WorkerPart):
         if not self._watch.flat:
             findings.put(DummyWeights())
 
-    def weights_updated(self) -> None:
+    def after_weights_change(self) -> None:
         self._watch.flat = True

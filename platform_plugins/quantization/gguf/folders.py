@@ -10,7 +10,6 @@ import os
 import tempfile
 from collections.abc import Callable
 from importlib.metadata import version
-from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -48,18 +47,12 @@ def config_folder(file: GgufFile, cache: Path) -> Path:
 
 def tokenizer_folder(file: GgufFile, cache: Path) -> Path:
     def convert() -> dict[str, Any]:
-        if find_spec("transformers.integrations.gguf") is None:
-            raise ImportError(
-                f"Transformers {version('transformers')} cannot build the tokenizer "
-                f"in {file.path}. Install 5.25, or give the original's with "
-                "--tokenizer."
-            )
         from platform_plugins.quantization.gguf.tokenizer import tokenizer_files
 
         with naming(file.path):
             return tokenizer_files(file.metadata) | _ANY_MODEL
 
-    key = [file.digest, __version__, version("transformers"), _ANY_MODEL]
+    key = [file.digest, __version__, version("tokenizers"), _ANY_MODEL]
     return _cached(cache, "tokenizer", key, convert)
 
 

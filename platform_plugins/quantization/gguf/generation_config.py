@@ -7,18 +7,14 @@ from gguf import Keys, TokenType
 from platform_plugins.quantization.gguf.metadata import Metadata
 
 # The file has room for few stop tokens, so llama.cpp also knows these by their text.
-_END_MARKERS = frozenset(
-    {
-        "<|eot_id|>",
-        "<|eom_id|>",
-        "<|end_of_text|>",
-        "<|im_end|>",
-        "<|endoftext|>",
-        "<|end|>",
-        "<end_of_turn>",
-        "<eos>",
-    }
-)
+_END_MARKERS = {
+    *("<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|end_of_text|>", "<|endoftext|>"),
+    *("<|im_end|>", "<|end|>", "<|return|>", "<|call|>", "<|calls|>", "<|flush|>"),
+    *("<end_of_turn>", "<end_of_utterance>", "<eos>", "<turn|>", "<|tool_response>"),
+    *("<EOT>", "_<EOT>", "[EOT]", "[EOS]", "[e~[", "<|ifm|im_end|>"),
+    "<\uff5cend\u2581of\u2581sentence\uff5c>",
+}
+_STOP_KEYS = ("EOS_ID", "EOT_ID", "EOM_ID", "FIM_PAD_ID", "FIM_REP_ID", "FIM_SEP_ID")
 _SAMPLING = {
     "temperature": Keys.General.SAMPLING_TEMP,
     "top_p": Keys.General.SAMPLING_TOP_P,
@@ -34,16 +30,29 @@ def token_id(metadata: Metadata, key: str, vocab_size: int) -> int | None:
     return metadata.integer(key, low=0, high=vocab_size - 1)
 
 
-def special_token_ids(metadata: Metadata, vocab_size: int) -> dict[str, Any]:
-    keys = (Keys.Tokenizer.EOS_ID, Keys.Tokenizer.EOT_ID, Keys.Tokenizer.EOM_ID)
-    stops = [token_id(metadata, key, vocab_size) for key in keys]
+def token_types(metadata: Metadata, tokens: list[str]) -> list[int]:
+    """Some converters type an end marker as normal. llama.cpp overrules them too."""
+    kinds = [int(TokenType.NORMAL)] * len(tokens)
     if Keys.Tokenizer.TOKEN_TYPE in metadata:
-        tokens = metadata.array(Keys.Tokenizer.LIST, str)
         kinds = metadata.array(Keys.Tokenizer.TOKEN_TYPE, int, len(tokens))
+    pairs = zip(tokens, kinds, strict=True)
+    return [
+        TokenType.CONTROL if token in _END_MARKERS else kind for token, kind in pairs
+    ]
+
+
+def special_token_ids(metadata: Metadata, vocab_size: int) -> dict[str, Any]:
+    keys = (getattr(Keys.Tokenizer, name) for name in _STOP_KEYS)
+    stops = [token_id(metadata, key, vocab_size) for key in keys]
+    if Keys.Tokenizer.LIST in metadata:
+        tokens = metadata.array(Keys.Tokenizer.LIST, str)
+        markers = _END_MARKERS | {"</s>"}  # in Qwen and Gemma, that one is plain HTML
+        if {"<|return|>", "<|flush|>"} & set(tokens):
+            markers -= {"<|end|>"}  # which then ends a message, and not the turn
         stops += [
             index
-            for index, token in enumerate(tokens)
-            if token in _END_MARKERS and kinds[index] != TokenType.NORMAL
+            for index, kind in enumerate(token_types(metadata, tokens))
+            if kind == TokenType.CONTROL and tokens[index] in markers
         ]
     return {
         "bos_token_id": token_id(metadata, Keys.Tokenizer.BOS_ID, vocab_size),

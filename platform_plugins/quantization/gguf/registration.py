@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import vllm.envs
-from vllm.config import VllmConfig, get_current_vllm_config_or_none
+from vllm.config import VllmConfig
 from vllm.engine import arg_utils
 from vllm.logger import configure_logging_if_needed
+from vllm.tokenizers import registry
 
 from platform_plugins.log import get_logger
 from platform_plugins.mixing import Stock, patch
@@ -27,13 +28,31 @@ def register_gguf() -> None:
     def _(stock: Stock, model: Any, revision: str | None = None) -> Any:
         return model if is_gguf(str(model)) else stock(model, revision)
 
+    @patch(registry, "cached_resolve_tokenizer_args")
+    def _(stock: Stock, name: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_gguf(str(name)):  # as from `vllm bench serve`
+            from platform_plugins.quantization.gguf.file import GgufFile
+            from platform_plugins.quantization.gguf.folders import tokenizer_folder
+
+            path = locate(
+                str(name),
+                kwargs.pop("revision", None),
+                None,
+                kwargs.get("download_dir"),
+            )
+            name = str(tokenizer_folder(GgufFile(path), _cache()))
+        return stock(name, *args, **kwargs)
+
+
+def _cache() -> Path:
+    return Path(vllm.envs.VLLM_CACHE_ROOT, "gguf")
+
 
 def prepare_gguf_worker(vllm_config: VllmConfig) -> None:
     if vllm_config.load_config.load_format == METHOD:
         _register_loader()
         if vllm_config.model_config.quantization == METHOD:
             _register_quantization()
-            _pack_every_embedding()
 
 
 def _redirecting(create: Stock, self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -64,7 +83,7 @@ def _redirect(args: arg_utils.EngineArgs, model: str) -> None:
     def open_file(name: str, revision: str | None) -> GgufFile:
         return GgufFile(locate(name, revision, args.hf_token, args.download_dir))
 
-    cache = Path(vllm.envs.VLLM_CACHE_ROOT, "gguf")
+    cache = _cache()
     file = open_file(model, args.revision)
     args.model = str(config_folder(file, cache))
     tokenizer = str(args.tokenizer or model)
@@ -107,20 +126,3 @@ def _register_loader() -> None:
     from platform_plugins.quantization.gguf.loader import GgufLoader
 
     register_model_loader(METHOD)(GgufLoader)
-
-
-@functools.cache
-def _pack_every_embedding() -> None:
-    from vllm.model_executor.custom_op import op_registry_oot
-    from vllm.model_executor.layers import vocab_parallel_embedding as embeddings
-
-    vllms = embeddings.VocabParallelEmbedding
-
-    @patch(op_registry_oot.get(vllms.__name__, vllms), "__init__")  # or the host's
-    def _(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> None:
-        config = get_current_vllm_config_or_none()
-        quant_config = config.quant_config if config else None
-        is_bare = len(args) == 2 and "quant_config" not in kwargs
-        if is_bare and quant_config and quant_config.get_name() == METHOD:
-            kwargs["quant_config"] = quant_config
-        stock(self, *args, **kwargs)

@@ -1,22 +1,27 @@
-"""The tokenizer files that a file's metadata describes.
-
-Transformers builds the tokenizer. What it leaves at GPT-2's or Llama 2's defaults is
-then set as the original has it.
-"""
+"""The tokenizer files that a file's metadata describes."""
 
 import json
+import re
 from typing import Any
 
-from gguf import Keys
-from tokenizers import Tokenizer, decoders, normalizers, pre_tokenizers, processors
-from transformers.integrations.gguf import convert_gguf_tokenizer
-from transformers.integrations.gguf.gguf_tokenizer_mapping import (
-    GGUF_PRE_TOKENIZER_SPLITS,
+from gguf import Keys, TokenType
+from tokenizers import (
+    AddedToken,
+    Regex,
+    Tokenizer,
+    decoders,
+    models,
+    normalizers,
+    pre_tokenizers,
+    processors,
 )
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+from transformers.tokenization_utils_base import generate_merges
 
 from platform_plugins.log import get_logger
 from platform_plugins.quantization.errors import CheckpointError
-from platform_plugins.quantization.gguf.generation_config import token_id
+from platform_plugins.quantization.gguf import splitting
+from platform_plugins.quantization.gguf.generation_config import token_id, token_types
 from platform_plugins.quantization.gguf.metadata import Metadata
 
 logger = get_logger(__name__)
@@ -29,20 +34,15 @@ _SPECIAL_TOKENS = {
     "pad_token": _KEYS.PAD_ID,
 }
 _OTHERWISE = "or else give the original's with --tokenizer"
-
-# Values of `tokenizer.ggml.pre`, which names a byte-level vocabulary's family.
-_PLAIN = {"default", "gpt-2"}
-_SINGLE_DIGITS = {"smollm", "starcoder", "refact"}
-_COMPOSED = {"qwen2", "qwen35", "deepseek-r1-qwen"}
-# These start with BOS unless told not to, and look a word up whole before merging.
-_LIKE_LLAMA3 = {"llama3", "llama-v3", "llama-bpe", "falcon3", "tekken", "pixtral"}
+_WHOLE = (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN)
+_SPACE = "\u2581"
 
 
 def tokenizer_files(metadata: Metadata) -> dict[str, Any]:
     """The JSON content of each file, by name."""
     kind = metadata.get(_KEYS.MODEL)
-    if kind not in ("gpt2", "llama"):
-        raise metadata.refusal(_KEYS.MODEL, f"gpt2 or llama, {_OTHERWISE}")
+    if kind not in ("gpt2", "llama", "gemma4"):
+        raise metadata.refusal(_KEYS.MODEL, f"gpt2, llama or gemma4, {_OTHERWISE}")
     tokens = metadata.array(_KEYS.LIST, str)
     ids = {
         name: index
@@ -50,12 +50,20 @@ def tokenizer_files(metadata: Metadata) -> dict[str, Any]:
         if (index := token_id(metadata, key, len(tokens))) is not None
     }
     family = metadata.text(_KEYS.PRE, "default")
+    vocabulary = {token: index for index, token in enumerate(tokens)}
+    added = [
+        AddedToken(token, special=role != TokenType.USER_DEFINED, normalized=False)
+        for token, role in zip(tokens, token_types(metadata, tokens), strict=True)
+        if role in _WHOLE and token
+    ]
     if kind == "gpt2":
-        tokenizer = _byte_level(metadata, tokens, family)
+        tokenizer = _byte_level(metadata, vocabulary, family, added)
     else:
-        tokenizer = _sentencepiece(metadata, tokens)
+        tokenizer = _sentencepiece(metadata, vocabulary, tokens)
+    tokenizer.add_tokens(added)
 
-    add_bos = metadata.flag(_KEYS.ADD_BOS, kind == "llama" or family in _LIKE_LLAMA3)
+    has_bos = kind != "gpt2" or family in splitting.STARTING_WITH_BOS
+    add_bos = metadata.flag(_KEYS.ADD_BOS, has_bos)
     add_eos = metadata.flag(_KEYS.ADD_EOS, False)
     before = ["bos_token"] if add_bos and "bos_token" in ids else []
     after = ["eos_token"] if add_eos and "eos_token" in ids else []
@@ -68,12 +76,8 @@ def tokenizer_files(metadata: Metadata) -> dict[str, Any]:
         ],
     )
 
-    content = json.loads(tokenizer.to_str())
-    # Transformers' classes add their own special tokens, beyond the embedding table.
-    added = content["added_tokens"]
-    content["added_tokens"] = [token for token in added if token["id"] < len(tokens)]
     return {
-        "tokenizer.json": content,
+        "tokenizer.json": json.loads(tokenizer.to_str()),
         "tokenizer_config.json": {
             "tokenizer_class": "PreTrainedTokenizerFast",
             "clean_up_tokenization_spaces": False,
@@ -83,61 +87,74 @@ def tokenizer_files(metadata: Metadata) -> dict[str, Any]:
     }
 
 
-def _byte_level(metadata: Metadata, tokens: list[str], family: str) -> Tokenizer:
-    known = _PLAIN | _SINGLE_DIGITS | set(GGUF_PRE_TOKENIZER_SPLITS)
-    if family not in known:
+def _byte_level(
+    metadata: Metadata, vocabulary: dict[str, int], family: str, added: list[AddedToken]
+) -> Tokenizer:
+    if family not in splitting.PATTERNS:
         # Guessing would cut text into tokens that the model was not trained on.
-        raise metadata.refusal(
-            _KEYS.PRE, f"one of {', '.join(sorted(known))}, {_OTHERWISE}"
-        )
+        known = ", ".join(sorted(splitting.PATTERNS))
+        raise metadata.refusal(_KEYS.PRE, f"one of {known}, {_OTHERWISE}")
     if family == "default":
         logger.warning(
             "The GGUF file does not say how to split text (%s), so GPT-2's rule is "
             "used. If the original differs, give it with --tokenizer.",
             _KEYS.PRE,
         )
-    merges = metadata.array(_KEYS.MERGES, str)
-    vocabulary = set(tokens)
-    for merge in merges:
-        pair = merge.split(" ")
-        if len(pair) != 2 or not vocabulary.issuperset([*pair, "".join(pair)]):
+    merges, whole_words = _merges(metadata, vocabulary), family in splitting.WHOLE_WORDS
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=whole_words))
+    cuts = [
+        pre_tokenizers.Split(Regex(p), "isolated") for p in splitting.PATTERNS[family]
+    ]
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*cuts, as_bytes])
+    if family in splitting.COMPOSED:
+        tokenizer.normalizer = normalizers.NFC()
+    # An added token is plain text, but the decoder would read Latin-1 as bytes.
+    letters = bytes_to_unicode()
+    steps = [
+        decoders.Replace(
+            Regex(rf"\A{re.escape(text)}\z"), "".join(letters[b] for b in text.encode())
+        )
+        for text in (token.content for token in added)
+        if not text.isascii() and set(text) <= set(letters.values())
+    ]
+    last = decoders.ByteLevel()
+    tokenizer.decoder = decoders.Sequence([*steps, last]) if steps else last
+    return tokenizer
+
+
+def _sentencepiece(
+    metadata: Metadata, vocabulary: dict[str, int], tokens: list[str]
+) -> Tokenizer:
+    if metadata.get(_KEYS.MODEL) == "gemma4":
+        merges = _merges(metadata, vocabulary)
+    else:
+        scores = metadata.array(_KEYS.SCORES, float, len(tokens))
+        merges = generate_merges(vocabulary, dict(zip(tokens, scores, strict=True)))
+    unknown = tokens[token_id(metadata, _KEYS.UNK_ID, len(tokens)) or 0]
+    model = models.BPE(vocabulary, merges, unk_token=unknown, byte_fallback=True)
+    tokenizer = Tokenizer(model)
+    before: list[Any] = [normalizers.Replace(" ", _SPACE)]
+    after = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    if metadata.flag(_KEYS.ADD_PREFIX, not metadata.architecture.startswith("gemma")):
+        before.insert(0, normalizers.Prepend(_SPACE))
+        after.append(decoders.Strip(" ", left=1))
+    tokenizer.normalizer = normalizers.Sequence(before)
+    tokenizer.decoder = decoders.Sequence(after)
+    return tokenizer
+
+
+def _merges(metadata: Metadata, vocabulary: dict[str, int]) -> list[tuple[str, str]]:
+    pairs = []
+    for merge in metadata.array(_KEYS.MERGES, str):
+        left, _, right = merge.partition(" ")
+        if not all(piece in vocabulary for piece in (left, right, left + right)):
             raise CheckpointError(
                 f"{_KEYS.MERGES} has {merge[:80]!r}; each must be two tokens that "
                 f"join into a third, {_OTHERWISE}."
             )
-    tokenizer = _convert(metadata, tokens, merges=merges, pre_tokenizer_type=family)
-    if family in _SINGLE_DIGITS:
-        tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
-            [
-                pre_tokenizers.Digits(individual_digits=True),
-                pre_tokenizers.ByteLevel(add_prefix_space=False),
-            ]
-        )
-    if family in _COMPOSED:
-        tokenizer.normalizer = normalizers.NFC()
-    tokenizer.model.ignore_merges = family in _LIKE_LLAMA3
-    return tokenizer
-
-
-def _sentencepiece(metadata: Metadata, tokens: list[str]) -> Tokenizer:
-    scores = metadata.array(_KEYS.SCORES, float, len(tokens))
-    tokenizer = _convert(metadata, tokens, scores=scores)
-    is_gemma = metadata.architecture.startswith("gemma")  # built without the prefix
-    if not is_gemma and not metadata.flag(_KEYS.ADD_PREFIX, True):
-        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(
-            prepend_scheme="never", split=False
-        )
-        tokenizer.decoder = decoders.Sequence(
-            [decoders.Replace("\u2581", " "), decoders.ByteFallback(), decoders.Fuse()]
-        )
-    return tokenizer
-
-
-def _convert(metadata: Metadata, tokens: list[str], **fields: Any) -> Tokenizer:
-    fields |= {"tokenizer_type": metadata.text(_KEYS.MODEL), "tokens": tokens}
-    if _KEYS.TOKEN_TYPE in metadata:
-        fields["token_type"] = metadata.array(_KEYS.TOKEN_TYPE, int, len(tokens))
-    return convert_gguf_tokenizer(metadata.architecture, fields)[0]
+        pairs.append((left, right))
+    return pairs
 
 
 def _chat_template(metadata: Metadata) -> str | list[dict[str, str]] | None:

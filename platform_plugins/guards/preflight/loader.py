@@ -1,0 +1,138 @@
+"""Checks a model around vLLM's loading of it."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from vllm.config import ModelConfig, VllmConfig
+from vllm.model_executor.model_loader import BaseModelLoader
+
+from platform_plugins.guards.preflight import FINDINGS, canaries, naming, sizes, values
+from platform_plugins.guards.preflight.stream import Stream
+from platform_plugins.guards.team import Team
+from platform_plugins.log import get_logger
+from platform_plugins.mixing import replaced
+from platform_plugins.quantization.errors import CheckpointError
+
+logger = get_logger(__name__)
+
+_SHOWN = 5
+
+
+def report(team: Team, fault: str, what: str = "this model") -> None:
+    if team.options.enforcing:
+        raise CheckpointError(
+            f"Preflight refuses {what}, which could only answer with garbage: "
+            f"{fault}. --no-preflight skips this check."
+        )
+    logger.warning("Preflight would refuse %s: %s.", what, fault)
+    team.count(FINDINGS)
+
+
+@contextmanager
+def harmless() -> Iterator[None]:
+    """A check that cannot run on some model must not stop that model from serving."""
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except Exception:
+        logger.exception("A preflight check could not run, and is left out.")
+
+
+class CheckedLoader(BaseModelLoader):
+    team: Team
+    is_draft = False
+    _stream: Stream | None = None
+
+    def load_model(
+        self, vllm_config: VllmConfig, model_config: ModelConfig, prefix: str = ""
+    ) -> Any:
+        model = super().load_model(vllm_config, model_config, prefix)
+        dtype = model_config.dtype
+        with torch.inference_mode(), harmless():
+            for name in values.non_finite_packed_layers(model, dtype)[:1]:
+                fault = self._blame(name, model, model_config)
+                self._report(
+                    fault or f"{name} has weights or scales that are not finite"
+                )
+            if self._is_whole:
+                for fault in values.zero_ends(model, model_config):
+                    self._report(fault)
+        return model
+
+    def load_weights(self, model: Any, model_config: ModelConfig) -> None:
+        stock = model.load_weights
+
+        def load_weights(tensors: Iterable[tuple[str, torch.Tensor]]) -> Any:
+            stream = self._stream = Stream(model_config, self.is_draft, self._report)
+            with_head = model_config.runner_type == "generate"
+            planted = canaries.plant(model, self._is_whole, with_head or self.is_draft)
+            config = model_config.hf_text_config
+            try:
+                with sizes.checking_sizes(model, config, stream.report_size):
+                    loaded = stock(stream.watch(tensors))
+            except Exception as error:
+                is_named = isinstance(error, CheckpointError)
+                if not is_named and (cause := stream.explain(error)):
+                    raise CheckpointError(
+                        f"Cannot load {model_config.model}: {cause}."
+                    ) from error
+                raise
+            with harmless():
+                self._check(model, model_config, planted, stream)
+            return loaded
+
+        with replaced(model, "load_weights", load_weights):
+            super().load_weights(model, model_config)
+
+    def _prepare_weights(self, *args: Any, **kwargs: Any) -> Any:
+        found = super()._prepare_weights(*args, **kwargs)
+        if self._stream is not None:
+            self._stream.files = sorted(found[1])
+        return found
+
+    @property
+    def _is_whole(self) -> bool:
+        """Most drafts take their embedding and head from the target."""
+        speculation = self.team.config.speculative_config
+        return not self.is_draft or speculation.method == "draft_model"
+
+    def _check(
+        self,
+        model: Any,
+        model_config: ModelConfig,
+        planted: list[canaries.Canary],
+        stream: Stream,
+    ) -> None:
+        try:
+            suspects = values.unfit_parameters(model)
+        finally:
+            unfilled = canaries.collect(planted)
+        names = stream.names
+        missing = [naming.missing_name(shard, model, names) for shard in unfilled]
+        if missing := [name for name in dict.fromkeys(missing) if name not in names]:
+            module = missing[0].removesuffix("weight")
+            packed = (stream.unread_format(n) for n in names if n.startswith(module))
+            more = len(missing) - _SHOWN
+            shown = ", ".join(missing[:_SHOWN]) + f" and {more} more" * (more > 0)
+            lack = f"the checkpoint lacks {shown}{stream.blocks_lacking()}"
+            is_plain = missing[0].endswith(".weight") and not model_config.quantization
+            self._report(next(filter(None, packed), lack) if is_plain else lack)
+        # Padding that nothing filled can hold NaN too, so the checkpoint has to agree.
+        elif suspects and (fault := self._blame(suspects[0], model, model_config)):
+            self._report(fault)
+        elif unfilled:
+            self._report(f"{unfilled[0].module} was never loaded")
+        elif fault := stream.unscaled(model):
+            self._report(fault)
+
+    def _blame(self, name: str, model: Any, model_config: ModelConfig) -> str | None:
+        if hasattr(self, "first_unfit_tensor"):
+            return self.first_unfit_tensor(model_config)
+        tensors = self.get_all_weights(model_config, model)
+        return naming.blame(name, tensors, model_config.dtype)
+
+    def _report(self, fault: str) -> None:
+        report(self.team, fault, "the draft model" if self.is_draft else "this model")
