@@ -6,12 +6,12 @@ reader act on whatever count a damaged file claims.
 
 import hashlib
 import math
-import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from gguf import GGMLQuantizationType, GGUFValueType
+import numpy as np
+from gguf import GGMLQuantizationType, GGUFReader, GGUFValueType
 
 from platform_plugins.kernels.quantized.dequantize import ENCODINGS
 from platform_plugins.kernels.quantized.weight import Encoding
@@ -25,19 +25,6 @@ MAX_ARRAY_VALUES = 4 << 20
 MAX_ENTRIES = 1 << 16
 _MAX_NAME_BYTES = 1 << 10
 
-_SCALARS = {
-    GGUFValueType.UINT8: "B",
-    GGUFValueType.INT8: "b",
-    GGUFValueType.UINT16: "H",
-    GGUFValueType.INT16: "h",
-    GGUFValueType.UINT32: "I",
-    GGUFValueType.INT32: "i",
-    GGUFValueType.UINT64: "Q",
-    GGUFValueType.INT64: "q",
-    GGUFValueType.FLOAT32: "f",
-    GGUFValueType.FLOAT64: "d",
-    GGUFValueType.BOOL: "?",
-}
 _TYPES = {kind.value: kind for kind in GGMLQuantizationType if kind.name in ENCODINGS}
 
 
@@ -75,16 +62,13 @@ def read_header(path: Path) -> Header:
         reader = _Reader(file, size)
         num_tensors, num_fields = _read_counts(reader)
         metadata = Metadata(_read_fields(reader, num_fields))
-        entries = [_read_tensor_entry(reader, index) for index in range(num_tensors)]
+        tensors = [_read_tensor(reader, index, path) for index in range(num_tensors)]
 
     alignment = metadata.integer("general.alignment", 32, low=8)
     if alignment.bit_count() != 1:
         raise metadata.refusal("general.alignment", "a power of two")
     start = reader.position + -reader.position % alignment
-    tensors = [
-        TensorInfo(name, kind, shape, path, start + offset)
-        for name, kind, shape, offset in entries
-    ]
+    tensors = [replace(tensor, offset=start + tensor.offset) for tensor in tensors]
     _check_placement(tensors, start, alignment, size)
     return Header(metadata, tensors, reader.hash.hexdigest())
 
@@ -145,13 +129,14 @@ class _Reader:
                 self.take(self.integer(8, key), key).decode(errors="replace")
                 for _ in range(count)
             ]
-        if kind not in _SCALARS:
+        if kind not in GGUFReader.gguf_scalar_to_np:
             raise CheckpointError(
                 f"{key} has value type {kind}; it must be a number, a string or a "
                 "flat array of either."
             )
-        layout = f"<{count}{_SCALARS[GGUFValueType(kind)]}"
-        return list(struct.unpack(layout, self.take(struct.calcsize(layout), key)))
+        dtype = np.dtype(GGUFReader.gguf_scalar_to_np[GGUFValueType(kind)])
+        data = self.take(count * dtype.itemsize, key)
+        return np.frombuffer(data, dtype.newbyteorder("<")).tolist()
 
 
 def _read_counts(reader: _Reader) -> tuple[int, int]:
@@ -178,9 +163,8 @@ def _read_fields(reader: _Reader, count: int) -> dict[str, Any]:
     return fields
 
 
-def _read_tensor_entry(
-    reader: _Reader, index: int
-) -> tuple[str, GGMLQuantizationType, tuple[int, ...], int]:
+def _read_tensor(reader: _Reader, index: int, path: Path) -> TensorInfo:
+    """Its offset still counts from the start of the data."""
     name = reader.name(f"the name of tensor {index}")
     rank = reader.count(4, f"the number of dimensions of {name}", 4)
     shape = tuple(reversed([reader.integer(8, name) for _ in range(rank)]))
@@ -196,7 +180,7 @@ def _read_tensor_entry(
             f"{name} has shape {list(shape)}; it must hold something, in rows that "
             f"are a multiple of {kind.name}'s block of {block_weights}."
         )
-    return name, kind, shape, reader.integer(8, name)
+    return TensorInfo(name, kind, shape, path, reader.integer(8, name))
 
 
 def _check_placement(

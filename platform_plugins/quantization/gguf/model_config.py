@@ -7,25 +7,13 @@ from collections.abc import Callable
 from typing import Any
 
 from gguf import Keys
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from platform_plugins.quantization.gguf.file import GgufFile
 from platform_plugins.quantization.gguf.metadata import Metadata
 from platform_plugins.quantization.gguf.rope import rope_parameters
 
 Config = dict[str, Any]
-
-_CLASSES = {
-    "llama": "LlamaForCausalLM",
-    "mixtral": "MixtralForCausalLM",
-    "qwen2": "Qwen2ForCausalLM",
-    "qwen3": "Qwen3ForCausalLM",
-    "qwen3_moe": "Qwen3MoeForCausalLM",
-    "qwen3_5_text": "Qwen3_5ForCausalLM",
-    "qwen3_5_moe_text": "Qwen3_5MoeForCausalLM",
-    "gemma": "GemmaForCausalLM",
-    "gemma2": "Gemma2ForCausalLM",
-    "gemma3_text": "Gemma3ForCausalLM",
-}
 
 
 def model_config(file: GgufFile) -> Config:
@@ -36,7 +24,8 @@ def model_config(file: GgufFile) -> Config:
         )
     config = _decoder(file)
     config |= _ARCHITECTURES[metadata.architecture](file, config)
-    return config | {"architectures": [_CLASSES[config["model_type"]]]}
+    model_class = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config["model_type"]]
+    return config | {"architectures": [model_class]}
 
 
 def _decoder(file: GgufFile) -> Config:
@@ -101,14 +90,6 @@ def _llama(file: GgufFile, config: Config) -> Config:
         "attention_bias": "blk.0.attn_output.bias" in file.tensors,
         "mlp_bias": "blk.0.ffn_down.bias" in file.tensors,
     }
-
-
-def _qwen2(file: GgufFile, config: Config) -> Config:
-    return _dense(file.metadata, "qwen2")
-
-
-def _qwen3(file: GgufFile, config: Config) -> Config:
-    return _dense(file.metadata, "qwen3")
 
 
 def _qwen3_moe(file: GgufFile, config: Config) -> Config:
@@ -231,8 +212,8 @@ def _layer_types(
 
 _ARCHITECTURES: dict[str, Callable[[GgufFile, Config], Config]] = {
     "llama": _llama,
-    "qwen2": _qwen2,
-    "qwen3": _qwen3,
+    "qwen2": lambda file, _: _dense(file.metadata, "qwen2"),
+    "qwen3": lambda file, _: _dense(file.metadata, "qwen3"),
     "qwen3moe": _qwen3_moe,
     "qwen35": _qwen3_5,
     "qwen35moe": _qwen3_5_moe,

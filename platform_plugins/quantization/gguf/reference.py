@@ -61,7 +61,8 @@ def locate(
         if any(fnmatchcase(path.relative_to(folder).as_posix(), p) for p in patterns)
         and "mmproj" not in path.name  # a vision encoder, with the same tags
     ]
-    if len({_without_part_number(path) for path in found}) != 1:
+    models = {(p.parent, SPLIT_NAME.sub(r"\g<stem>.gguf", p.name)) for p in found}
+    if len(models) != 1:
         names = ", ".join(path.name for path in found) or "no file"
         raise FileNotFoundError(
             f"{model} matches {names}. Name one, as in {tagged['source']}:file.gguf."
@@ -80,8 +81,3 @@ def _patterns(tag: str) -> list[str]:
         for start in ("", "*[-._/]")
         for end in ("", "-?????-of-?????")
     ]
-
-
-def _without_part_number(path: Path) -> Path:
-    part = SPLIT_NAME.fullmatch(path.name)
-    return path.with_name(f"{part['stem']}.gguf") if part else path
