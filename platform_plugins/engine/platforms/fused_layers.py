@@ -38,8 +38,6 @@ class FusedRMSNorm(RMSNorm):
         weight = self.weight.data if weighted else None
         return _norm(self.kernels, x, residual, weight, self.variance_epsilon)
 
-    forward_cpu = forward_oot
-
 
 class FusedGemmaRMSNorm(GemmaRMSNorm):
     kernels: FusedKernels
@@ -54,8 +52,6 @@ class FusedGemmaRMSNorm(GemmaRMSNorm):
         weight = self.weight.data.float() + 1
         return _norm(self.kernels, x, residual, weight, self.variance_epsilon)
 
-    forward_cpu = forward_oot
-
 
 class FusedSiluAndMul(SiluAndMul):
     kernels: FusedKernels
@@ -65,8 +61,6 @@ class FusedSiluAndMul(SiluAndMul):
             log_choice("SwiGLU", "plain torch", why)
             return self.forward_native(x)
         return self.kernels.swiglu(x)
-
-    forward_cpu = forward_oot
 
 
 class FusedRotaryEmbedding(RotaryEmbedding):
@@ -99,8 +93,6 @@ class FusedRotaryEmbedding(RotaryEmbedding):
 
         return rotate(query), None if key is None else rotate(key)
 
-    forward_cpu = forward_oot
-
 
 def replace_layers(
     kernels: FusedKernels,
@@ -110,10 +102,8 @@ def replace_layers(
 ) -> None:
     """Call it once, before the model is built. `prefix` begins each class's name."""
 
-    def register(stock: type[CustomOp], *bases: type) -> type[CustomOp]:
-        ours: type[CustomOp] = type(
-            prefix + stock.__name__, bases, {"kernels": kernels}
-        )
+    def register(stock: type[CustomOp], *bases: type, **own: object) -> type[CustomOp]:
+        ours: type[CustomOp] = type(prefix + stock.__name__, bases, own)
         CustomOp.register_oot(ours, name=stock.__name__)
         # Registering renames it, after which "-rms_norm" in `custom_ops` would miss it.
         ours.name = stock.name
@@ -126,7 +116,9 @@ def replace_layers(
         FusedRotaryEmbedding,
     ):
         (stock,) = fused.__bases__
-        ours = register(stock, *mixins, fused)
+        ours = register(
+            stock, *mixins, fused, kernels=kernels, forward_cpu=fused.forward_oot
+        )
         # vLLM looks a replacement up by the exact class, so each subclass needs one.
         for cls in list(_same_arithmetic(stock)):
             register(cls, cls, ours)

@@ -57,7 +57,15 @@ class GpuPlatform(PluginPlatform):
     def close_gemm_holes(cls, vllm_config: "VllmConfig") -> None:
         from platform_plugins.quantization.ranking import rank_stock_gemms
 
-        _forbid_16_bit_blas_reductions()
+        # By default, torch lets cuBLAS add up split-K parts in the output's type.
+        matmul = torch.backends.cuda.matmul
+        for switch in (
+            "allow_fp16_reduced_precision_reduction",
+            "allow_bf16_reduced_precision_reduction",
+        ):
+            # Batch-invariant mode has a stricter "off", which must not be overwritten.
+            if getattr(matmul, switch):
+                setattr(matmul, switch, False)
         rank_stock_gemms(cls.chip())
 
     @classmethod
@@ -115,15 +123,3 @@ class GpuPlatform(PluginPlatform):
             "attention", name, "asked for" if selected_backend else "vLLM's choice"
         )
         return path
-
-
-def _forbid_16_bit_blas_reductions() -> None:
-    """By default, torch lets cuBLAS add up split-K parts in the output's type."""
-    matmul = torch.backends.cuda.matmul
-    for switch in (
-        "allow_fp16_reduced_precision_reduction",
-        "allow_bf16_reduced_precision_reduction",
-    ):
-        # Batch-invariant mode has a stricter "off", which must not be overwritten.
-        if getattr(matmul, switch):
-            setattr(matmul, switch, False)

@@ -41,7 +41,13 @@ class TritonlessPlatform(PluginPlatform):
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         # No call to a base: CpuPlatform's demands triton-cpu and preloads libraries.
-        cls.refuse_unsupported(vllm_config)
+        if (model := vllm_config.model_config) is not None:
+            features = cls.unsupported_features(vllm_config)
+            if used := [name for name, in_use in features.items() if in_use]:
+                raise ValueError(
+                    f"Cannot serve {model.model} on {cls.hardware().name}, which does "
+                    f"not support {'; '.join(used)}."
+                )
         vllm_config.parallel_config.disable_custom_all_reduce = True
         vllm_config.compilation_config.cudagraph_capture_sizes = []
 
@@ -76,20 +82,8 @@ class TritonlessPlatform(PluginPlatform):
         return choose_among_registered([selected_backend.name], layer, "asked for")
 
     @classmethod
-    def refuse_unsupported(cls, vllm_config: "VllmConfig") -> None:
-        """Stops start-up, before weights are read, for what we have no kernels for."""
-        if vllm_config.model_config is None:
-            return
-        features = cls.unsupported_features(vllm_config)
-        if used := [name for name, in_use in features.items() if in_use]:
-            raise ValueError(
-                f"Cannot serve {vllm_config.model_config.model} on "
-                f"{cls.hardware().name}, which does not support {'; '.join(used)}."
-            )
-
-    @classmethod
     def unsupported_features(cls, vllm_config: "VllmConfig") -> dict[str, object]:
-        """Each feature's name, and something true if this configuration uses it."""
+        """What we have no kernels for, each with something true if it is in use."""
         from platform_plugins.quantization.registration import METHODS
 
         model, parallel = vllm_config.model_config, vllm_config.parallel_config
