@@ -116,19 +116,12 @@ class Options(BaseModel):
         return dict(sorted(factors.items()))
 
     @property
-    def headroom_shifts(self) -> dict[str, int]:
-        return {site: n.bit_length() - 1 for site, n in self.headroom_factors.items()}
-
-    @property
     def enforcing(self) -> bool:
         return self.guards == "on"
 
     def runs(self, guard: str) -> bool:
         """Whether the named guard is at work, enforcing or observing."""
         return self.guards != "off" and bool(getattr(self, guard, True))
-
-    def enforces(self, guard: str) -> bool:
-        return self.enforcing and self.runs(guard)
 
 
 def options_of(vllm_config: Any) -> Options:

@@ -33,15 +33,20 @@ def broken(user: str) -> str | None:
     return None
 
 
-def start(user: str, function: str, *args: Any) -> Any:
-    """Calls the function at that path, unless what it relies on does not hold."""
+def why_unusable(user: str, path: str) -> str | None:
+    """The same, or else why our own code at that path cannot be imported."""
     if (why := broken(user)) is None:
         try:
-            run = resolve_name(function)
+            resolve_name(path)
         except ImportError as error:
-            why = str(error)
-        else:
-            return run(*args)
+            return str(error)
+    return why
+
+
+def start(user: str, function: str, *args: Any) -> Any:
+    """Calls the function at that path, unless what it relies on does not hold."""
+    if (why := why_unusable(user, function)) is None:
+        return resolve_name(function)(*args)
     logger.warning("vllm-platform-plugins leaves out its %s part: %s.", user, why)
 
 

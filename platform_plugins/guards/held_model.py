@@ -62,13 +62,6 @@ class HeldModel:
             return None
         return output[0] if isinstance(output, tuple) else output
 
-    def gather(self, item: T) -> list[list[T]]:
-        return gather(item)
-
-    def agree(self, verdict: bool) -> bool:
-        """Whether it is true on all of this stage's ranks."""
-        return all(_gather(get_tp_group(), verdict))
-
     @torch.inference_mode()
     def _run(self, tokens: Sequence[int], received: Any) -> Any:
         runner, count = self._runner, len(tokens)
@@ -102,6 +95,11 @@ def language_model(model: Any) -> Any:
 def gather(item: T) -> list[list[T]]:
     """Every rank's item, by pipeline stage."""
     return _gather(get_pp_group(), _gather(get_tp_group(), item))
+
+
+def agree(verdict: bool) -> bool:
+    """Whether it is true on all of this stage's ranks."""
+    return all(_gather(get_tp_group(), verdict))
 
 
 def _gather(group: Any, item: T) -> list[T]:

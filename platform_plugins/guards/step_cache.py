@@ -30,11 +30,8 @@ class StepCache:
         self._runner = runner
         self._built_for: object = None
         self._wanted: object = None
-        self._bypassing: ExitStack | None = None
-
-    @property
-    def is_stale(self) -> bool:
-        return self._bypassing is not None
+        self._bypassing = ExitStack()
+        self.is_stale = False
 
     def build_for(self, constants: object) -> None:
         """Says what the code that vLLM compiles next will hold."""
@@ -61,12 +58,13 @@ class StepCache:
     def invalidate(self, constants: object) -> None:
         """Bypasses the cache for as long as it holds other constants than these."""
         self._wanted = constants
-        self._stop_bypassing()
         config = self._runner.compilation_config
-        with ExitStack() as stack:
-            stack.enter_context(self.bypass())
-            if constants != self._built_for and (config.mode or config.cudagraph_mode):
-                self._bypassing = stack.pop_all()
+        is_cached = bool(config.mode or config.cudagraph_mode)
+        self._bypassing.close()
+        self._bypassing.enter_context(self.bypass())
+        self.is_stale = is_cached and constants != self._built_for
+        if not self.is_stale:
+            self._bypassing.close()
 
     def recapture(self) -> Iterator[None]:
         """Rebuilds a stale cache. No step may run until this is exhausted.
@@ -77,7 +75,8 @@ class StepCache:
             return
         logger.warning("Requests wait while the model is compiled and captured again.")
         runner, wanted = self._runner, self._wanted
-        self._stop_bypassing()
+        self._bypassing.close()
+        self.is_stale = False
         try:
             self.build_for(wanted)
             self._release_graphs()
@@ -92,11 +91,6 @@ class StepCache:
             self.invalidate(wanted)
         else:
             logger.info("The model runs at its full speed again.")
-
-    def _stop_bypassing(self) -> None:
-        if self._bypassing is not None:
-            self._bypassing.close()
-            self._bypassing = None
 
     def _release_graphs(self) -> None:
         if not self._runner.compilation_config.cudagraph_mode:

@@ -51,13 +51,10 @@ def why_off(
 
 
 def _why_unfit(guard: Guard, roles: Collection[str]) -> str | None:
-    for role in filter(lambda role: getattr(guard, role), roles):
-        if why := reliance.broken(f"{guard.name}/{role}"):
+    for role in roles:
+        path = getattr(guard, role)
+        if path and (why := reliance.why_unusable(f"{guard.name}/{role}", path)):
             return why
-        try:
-            resolve_name(getattr(guard, role))
-        except ImportError as error:
-            return str(error)
     return None
 
 

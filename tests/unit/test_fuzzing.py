@@ -12,7 +12,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from platform_plugins.guards.runaway import runs as runaway
-from platform_plugins.guards.runaway.grammar_trial import check_size
+from platform_plugins.guards.runaway.api import check_size
 from platform_plugins.guards.runaway.sandbox import TooCostly
 from platform_plugins.kernels import tuned
 from platform_plugins.options import CONFIG_KEY, OptionError, Options, read_options

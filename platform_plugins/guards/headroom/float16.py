@@ -21,7 +21,7 @@ def defer_float16_refusal() -> None:
 
 def check_config(config: VllmConfig) -> None:
     options, speculation = options_of(config), config.speculative_config
-    if not options.enforces("headroom"):
+    if not (options.enforcing and options.headroom):
         _refuse_float16(config.model_config, "the options turn it off")
     if config.model_config.dtype != torch.float16:
         do_without_headroom(config, "only float16 needs it")

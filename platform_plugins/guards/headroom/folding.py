@@ -4,7 +4,6 @@ Kernels keep those in layouts of their own, so a fold is tried and then tested. 
 fails, or would push weights into float16's subnormals, the multipliers stay.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 
 from platform_plugins.guards.headroom.rescaling import LinearRescaler
 from platform_plugins.guards.headroom.structure import Plan
+from platform_plugins.guards.held_model import agree
 from platform_plugins.quantization.linear import PackedLinearMethod
 
 # About what rounding the weights to float16 cost in the first place.
@@ -20,8 +20,7 @@ _PIECE = 1 << 22
 _WIDE_FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
 
-def fold(rescaler: LinearRescaler, plan: Plan, agree: Callable[[bool], bool]) -> None:
-    """`agree` tells whether a test passed on every rank that shares the layer."""
+def fold(rescaler: LinearRescaler, plan: Plan) -> None:
     factors = rescaler.unfolded(plan)
     layer = rescaler.role.layer.module
     # A LoRA wrapper has no method, and its adapter's share is not in the weights. Some
@@ -30,8 +29,8 @@ def fold(rescaler: LinearRescaler, plan: Plan, agree: Callable[[bool], bool]) ->
     foldable = isinstance(method, UnquantizedLinearMethod | PackedLinearMethod)
     if set(factors) == {1.0} or not foldable or layer is not rescaler.role.layer.base:
         return
-    rows = rescaler.by_row(factors, torch.device("cpu"))
-    if _scale_packed_floats(layer, rows) or _try_tensors(layer, rows, agree):
+    rows = rescaler.by_row(factors)
+    if _scale_packed_floats(layer, rows) or _try_tensors(layer, rows):
         rescaler.folded = [a * b for a, b in zip(rescaler.folded, factors, strict=True)]
 
 
@@ -39,7 +38,7 @@ def unfold(rescaler: LinearRescaler) -> None:
     if set(rescaler.folded) == {1.0}:
         return
     layer = rescaler.role.layer.module
-    rows = 1 / rescaler.by_row(rescaler.folded, torch.device("cpu"))
+    rows = 1 / rescaler.by_row(rescaler.folded)
     if not _scale_packed_floats(layer, rows):
         for tensor, factors in _targets(layer, rows):
             tensor.mul_(factors)
@@ -51,7 +50,7 @@ def _scale_packed_floats(layer: Any, rows: torch.Tensor) -> bool:
     return hasattr(layer, "scale_rows") and layer.scale_rows(rows)
 
 
-def _try_tensors(layer: Any, rows: torch.Tensor, agree: Callable[[bool], bool]) -> bool:
+def _try_tensors(layer: Any, rows: torch.Tensor) -> bool:
     if not (targets := _targets(layer, rows)):
         return False
     device = targets[0][0].device
@@ -99,10 +98,10 @@ def _targets(layer: Any, rows: torch.Tensor) -> list[tuple[torch.Tensor, torch.T
             continue
         if not tensor.numel() or tensor.dtype not in _WIDE_FLOATS:
             continue
+        shape, factors = [1] * tensor.ndim, rows
         if bool((rows == rows[0]).all()):
-            shape, factors = [1] * tensor.ndim, rows[:1]
+            factors = rows[:1]
         elif len(rows) in tensor.shape:
-            shape, factors = [1] * tensor.ndim, rows
             shape[tensor.shape.index(len(rows))] = -1
         else:
             return []

@@ -1,6 +1,6 @@
 """One model's headroom: planned at load, checked, and widened while serving."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,13 +11,8 @@ from platform_plugins.guards.headroom.calibration import uncached_attention
 from platform_plugins.guards.headroom.peaks import Peak, first_bad, merge, profile
 from platform_plugins.guards.headroom.planning import NoHeadroom
 from platform_plugins.guards.headroom.rescaling import LinearRescaler, rescalers
-from platform_plugins.guards.headroom.structure import (
-    STREAM,
-    Plan,
-    Structure,
-    read_structure,
-)
-from platform_plugins.guards.held_model import HeldModel
+from platform_plugins.guards.headroom.structure import STREAM, Plan, read_structure
+from platform_plugins.guards.held_model import HeldModel, gather
 from platform_plugins.guards.tracing import Call, record
 from platform_plugins.log import get_logger
 from platform_plugins.spelling import suggest
@@ -34,7 +29,7 @@ class Run:
     peaks: list[Peak]
     """Of the whole model."""
     rows: torch.Tensor
-    """Of this rank's layers: see `Profile`."""
+    """Of this rank's layers: see `profile`."""
     hidden_states: torch.Tensor | None
 
 
@@ -54,15 +49,16 @@ class Headroom:
         self.baked: list[object] = []
         """What compiled code and captured graphs hold of the plan."""
         calls, hidden_states = self._record(tokens)
-        self.structure: Structure = read_structure(
+        self.structure = read_structure(
             calls, model.hidden_size, model.is_last_stage, move_cache
         )
         self._rescalers = rescalers(self.structure, model.module, model.is_first_stage)
+        self._linears = [r for r in self._rescalers if isinstance(r, LinearRescaler)]
         self._unscaled = self._summarize(calls, hidden_states)
 
     def calibrate(self, floor: Plan) -> None:
         """Leaves the best plan in effect, or none and raises `NoHeadroom`."""
-        sites = {s for ranks in self._model.gather(self._sites()) for s in ranks[0]}
+        sites = {s for ranks in gather(self._sites()) for s in ranks[0]}
         for site in sorted(set(floor) - sites):
             raise NoHeadroom(f"the model has no site {site!r}. {suggest(site, sites)}")
         try:
@@ -93,8 +89,8 @@ class Headroom:
 
     def fold(self) -> None:
         try:
-            for rescaler in self._linears():
-                folding.fold(rescaler, self.plan, self._model.agree)
+            for rescaler in self._linears:
+                folding.fold(rescaler, self.plan)
         except Exception:
             logger.exception("Headroom could not fold, so its multipliers stay.")
         self.apply(self.plan)
@@ -102,31 +98,34 @@ class Headroom:
     def restore(self) -> Plan:
         """Puts the checkpoint's own weights back, and returns the plan that was on."""
         plan = self.plan
-        for rescaler in self._linears():
+        for rescaler in self._linears:
             folding.unfold(rescaler)
         self.apply({})
         return plan
 
     def _sites(self) -> set[str]:
-        roles = self.structure.roles.values()
+        roles = self.structure.values()
         return {v.site for r in roles for v in (*r.inputs, *r.outputs) if v.site}
 
     def moves_cache(self, site: str) -> bool:
         """Whether cached keys or values depend on the site's factor."""
         cached = [
             value
-            for role in self.structure.roles.values()
+            for role in self.structure.values()
             if len(role.inputs) == 3
             for value in role.inputs[1:]
         ]
         here = any(site in (value.site, value.against) for value in cached)
-        return any(any(ranks) for ranks in self._model.gather(here))
+        return any(any(ranks) for ranks in gather(here))
 
     def run(self, tokens: Sequence[int]) -> Run:
         return self._summarize(*self._record(tokens))
 
     def _try(self, plan: Plan) -> Run:
-        self._refuse_barred(plan)
+        for site in plan:
+            if why := self._barred.get(site.rpartition(".")[2]):
+                name = "the residual stream" if site == STREAM else site
+                raise NoHeadroom(f"{name} cannot be rescaled, since {why}")
         self.apply(plan)
         return self.run(self._tokens) if plan else self._unscaled
 
@@ -142,18 +141,12 @@ class Headroom:
         expected, found = self._try(trusted), self._try(plan)
         if bad := first_bad(found.peaks):
             raise NoHeadroom(f"{bad} is still not finite")
-        if not all(all(ranks) for ranks in self._model.gather(_same(expected, found))):
+        if not all(all(ranks) for ranks in gather(_same(expected, found))):
             raise NoHeadroom(
                 f"rescaling {', '.join(sorted(plan))} changes the model's results, so "
                 "its structure is not one that headroom knows"
             )
         self.highest = max(found.peaks, key=lambda peak: peak.value)
-
-    def _refuse_barred(self, sites: Collection[str]) -> None:
-        for site in sites:
-            if why := self._barred.get(site.rpartition(".")[2]):
-                name = "the residual stream" if site == STREAM else site
-                raise NoHeadroom(f"{name} cannot be rescaled, since {why}")
 
     def _record(self, tokens: Sequence[int]) -> tuple[list[Call], torch.Tensor | None]:
         layers = self._model.layers
@@ -164,12 +157,9 @@ class Headroom:
             return calls, self._model.forward(tokens)
 
     def _summarize(self, calls: list[Call], hidden_states: Any) -> Run:
-        local = profile(calls, self.structure, self.plan)
+        peaks, rows = profile(calls, self.structure, self.plan)
         on_host = None if hidden_states is None else hidden_states.float().cpu()
-        return Run(merge(self._model.gather(local.peaks)), local.rows, on_host)
-
-    def _linears(self) -> list[LinearRescaler]:
-        return [r for r in self._rescalers if isinstance(r, LinearRescaler)]
+        return Run(merge(gather(peaks)), rows, on_host)
 
 
 def _same(expected: Run, found: Run) -> bool:

@@ -14,23 +14,23 @@ from platform_plugins.guards.headroom.structure import STREAM
 def why_skipped(vllm_config: VllmConfig) -> str | None:
     model, parallel = vllm_config.model_config, vllm_config.parallel_config
     load_format = str(vllm_config.load_config.load_format)
+    offload = vllm_config.offload_config
     reasons = {
         "the worker has only an encoder": vllm_config.is_mm_encoder_only,
         "the weights are dummies": load_format == "dummy",
         "the weights are shared with other processes": "ipc" in load_format,
-        "the weights are offloaded": _offloads(vllm_config.offload_config),
+        "the weights are offloaded": (
+            offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size
+        ),
         "a KV connector shares the cache": vllm_config.kv_transfer_config,
+        "it cannot calibrate under context or data-parallel experts": (
+            (parallel.data_parallel_size > 1 and model.is_moe)
+            or parallel.decode_context_parallel_size > 1
+            or parallel.prefill_context_parallel_size > 1
+        ),
     }
-    if reason := next((reason for reason, holds in reasons.items() if holds), None):
-        return reason
-    ranks_step_together = (
-        (parallel.data_parallel_size > 1 and model.is_moe)
-        or parallel.decode_context_parallel_size > 1
-        or parallel.prefill_context_parallel_size > 1
-    )
-    if ranks_step_together:
-        return "it cannot calibrate under context or data-parallel experts"
-    return why_unrecognised(vllm_config)
+    reason = next((reason for reason, holds in reasons.items() if holds), None)
+    return reason or why_unrecognised(vllm_config)
 
 
 def why_unrecognised(vllm_config: VllmConfig) -> str | None:
@@ -51,10 +51,6 @@ def why_unrecognised(vllm_config: VllmConfig) -> str | None:
         ):
             return f"it does not recognise this model's {type(layer).__name__}"
     return None
-
-
-def _offloads(config: Any) -> bool:
-    return bool(config.uva.cpu_offload_gb or config.prefetch.offload_group_size)
 
 
 def barred_sites(vllm_config: VllmConfig) -> dict[str, str]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from platform_plugins.guards.headroom.structure import Plan, Structure, Value
+from platform_plugins.guards.headroom.structure import Plan, Role, Structure, Value
 from platform_plugins.guards.tracing import TOO_LARGE, Call, Kind
 
 
@@ -25,19 +25,13 @@ class Peak:
         return f"the {self.place} of {self.layer}"
 
 
-@dataclass(frozen=True)
-class Profile:
-    peaks: list[Peak]
-    rows: torch.Tensor
-    """[len(peaks), num_tokens]: each peak's value for each token."""
-
-
 def profile(
     calls: Sequence[Call], structure: Structure, plan: Plan, rows: slice = slice(None)
-) -> Profile:
+) -> tuple[list[Peak], torch.Tensor]:
+    """The peaks, and each one's value for each token: [len(peaks), num_tokens]."""
     entries = list(_entries(calls, structure))
     if not entries:
-        return Profile([], torch.empty(0, 0))
+        return [], torch.empty(0, 0)
     table = torch.stack([peaks[rows] for *_, peaks in entries]).cpu()
     table *= torch.tensor([[2.0 ** value.shift(plan)] for _, _, value, _ in entries])
     overflowed = table.isinf().any(dim=1)
@@ -48,14 +42,14 @@ def profile(
         fault = math.isnan(peak) and call.layer.kind is not Kind.EXPERTS
         site = None if fault else value.site
         peaks.append(Peak(call.layer.name, call.layer.kernel, place, peak, site))
-    return Profile(peaks, table)
+    return peaks, table
 
 
 def _entries(
     calls: Sequence[Call], structure: Structure
 ) -> Iterator[tuple[Call, str, Value, torch.Tensor]]:
     for call in calls:
-        role = structure.role(call)
+        role = structure.get(call.layer) or Role.unmoved(call)
         for place, values, peaks in (
             ("input", role.inputs, call.input_peaks),
             ("output", role.outputs, call.output_peaks),

@@ -25,7 +25,7 @@ def rescalers(
     structure: Structure, model: torch.nn.Module, starts_model: bool
 ) -> list[Rescaler]:
     found: list[Rescaler] = []
-    for role in structure.roles.values():
+    for role in structure.values():
         kind = _RESCALERS.get(role.layer.kind)
         if kind and any(value.site for value in (*role.inputs, *role.outputs)):
             found.append(kind(role))
@@ -68,10 +68,10 @@ class LinearRescaler(Rescaler):
             for output, folded in zip(self.role.outputs, self.folded, strict=True)
         ]
 
-    def by_row(self, factors: list[float], device: torch.device) -> torch.Tensor:
+    def by_row(self, factors: list[float]) -> torch.Tensor:
         widths = torch.tensor(self.role.output_widths, device="cpu")
         rows = torch.tensor(factors, dtype=torch.float32, device="cpu")
-        return rows.repeat_interleave(widths).to(device)
+        return rows.repeat_interleave(widths)
 
     def apply(self, plan: Plan) -> object:
         factors = self.unfolded(plan)
@@ -93,7 +93,7 @@ class LinearRescaler(Rescaler):
         if bias is None or (unscaled and self._bias is None):
             return
         original = bias.data.clone() if self._bias is None else self._bias
-        bias.data.copy_(original * self.by_row(factors, bias.device))
+        bias.data.copy_(original * self.by_row(factors).to(bias.device))
         self._bias = None if unscaled else original
 
 
@@ -202,7 +202,7 @@ class StreamEntry(Rescaler):
 
     def __init__(self, structure: Structure, model: torch.nn.Module) -> None:
         self._block: torch.nn.Module | None = None
-        path = next((layer.name for layer in structure.roles), "").split(".")
+        path = next((layer.name for layer in structure), "").split(".")
         ends = [end for end, part in enumerate(path, 1) if part.isdigit()]
         if ends:
             block = model.get_submodule(".".join(path[: ends[0]]))

@@ -5,7 +5,7 @@ guess. A plan is kept only if the model then behaves as the guess predicts.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from vllm.model_executor.layers.linear import RowParallelLinear
 
@@ -45,12 +45,7 @@ class Role:
         )
 
 
-@dataclass
-class Structure:
-    roles: dict[Layer, Role] = field(default_factory=dict)
-
-    def role(self, call: Call) -> Role:
-        return self.roles.get(call.layer) or Role.unmoved(call)
+Structure = Mapping[Layer, Role]
 
 
 def read_structure(
@@ -91,7 +86,7 @@ def read_structure(
                 _read_gated_product(roles[:i], role, call.input_width)
             elif i and move_cache:
                 _read_attention(roles[: i - 1], roles[i - 1], role)
-    return Structure({role.layer: role for role in roles})
+    return {role.layer: role for role in roles}
 
 
 def _take_last(roles: list[Role], kind: Kind) -> list[Role]:

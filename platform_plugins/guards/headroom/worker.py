@@ -21,7 +21,7 @@ from platform_plugins.guards.headroom.obstacles import barred_sites, why_skipped
 from platform_plugins.guards.headroom.peaks import Peak
 from platform_plugins.guards.headroom.planning import NoHeadroom
 from platform_plugins.guards.headroom.structure import Plan, widest
-from platform_plugins.guards.held_model import HeldModel
+from platform_plugins.guards.held_model import HeldModel, gather
 from platform_plugins.log import get_logger
 from platform_plugins.mixing import Stock, patch
 
@@ -39,7 +39,8 @@ class HeadroomWorker(WorkerPart):
         self._model = HeldModel.of(self.owner)
         if self._model.dtype == torch.float16:
             self.obstacle = why_skipped(self.config)
-            self._plan_at_load()
+            if not self.obstacle:
+                self._plan_at_load()
         self._model.step_cache.build_for(self._constants())
         if self.keeper is not None and hasattr(self._model.module, "load_weights"):
             # Training loops call the model's own method, from a worker extension.
@@ -49,9 +50,8 @@ class HeadroomWorker(WorkerPart):
                 return stock(*args, **kwargs)
 
     def _plan_at_load(self) -> None:
-        given = self.options.headroom_shifts
-        if self.obstacle:
-            return
+        factors = self.options.headroom_factors
+        given = {site: factor.bit_length() - 1 for site, factor in factors.items()}
         started = time.monotonic()
         try:
             keeper = self.keeper = self.new_keeper()
@@ -162,7 +162,7 @@ class HeadroomWorker(WorkerPart):
     def _constants(self) -> object:
         """What compiled code holds of the plan, on every rank."""
         baked = self.keeper.baked if self.keeper else []
-        return self._model.gather([(i, x) for i, x in enumerate(baked) if x])
+        return gather([(i, x) for i, x in enumerate(baked) if x])
 
 
 def calibration_tokens(vllm_config: VllmConfig) -> list[int]:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Hashable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -13,7 +13,6 @@ from vllm.v1.request import Request, RequestStatus
 from platform_plugins.guards.base import Mail, SchedulerPart
 from platform_plugins.guards.headroom.structure import Plan
 from platform_plugins.guards.recovery import RECOMPUTED, TRACED
-from platform_plugins.guards.recovery.messages import Diagnose, Report, Trace
 from platform_plugins.guards.recovery.policy import (
     SECONDS_BEFORE_SETTLING,
     Retries,
@@ -21,6 +20,29 @@ from platform_plugins.guards.recovery.policy import (
 )
 from platform_plugins.guards.sentinel.fault import Diagnosis, Fault
 from platform_plugins.guards.sentinel.scheduler import SentinelScheduler
+
+
+@dataclass(frozen=True)
+class Trace:
+    request_ids: frozenset[str]
+
+
+@dataclass(frozen=True)
+class Diagnose:
+    request_ids: tuple[str, ...]
+    settle: bool
+    """Make a widened model fast again."""
+    narrow_to: Plan | None
+    """Undo every widening but these."""
+
+
+@dataclass
+class Report:
+    diagnoses: dict[str, Diagnosis] = field(default_factory=dict)
+    outdates_cache: bool = False
+    settling: bool = False
+    """No step may run until another `settle` has finished the work."""
+    uncompiled: bool = False
 
 
 class RecoveryScheduler(SchedulerPart):

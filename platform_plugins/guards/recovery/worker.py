@@ -17,9 +17,9 @@ from platform_plugins.guards.headroom.peaks import (
     profile,
 )
 from platform_plugins.guards.headroom.planning import NoHeadroom
-from platform_plugins.guards.headroom.structure import Plan, Structure
-from platform_plugins.guards.held_model import HeldModel
-from platform_plugins.guards.recovery.messages import Diagnose, Report, Trace
+from platform_plugins.guards.headroom.structure import Plan
+from platform_plugins.guards.held_model import HeldModel, gather
+from platform_plugins.guards.recovery.scheduler import Diagnose, Report, Trace
 from platform_plugins.guards.sentinel.fault import Diagnosis
 from platform_plugins.guards.tracing import record
 from platform_plugins.mixing import replaced
@@ -38,6 +38,7 @@ class RecoveryWorker(WorkerPart):
     def loaded(self) -> None:
         self._model = HeldModel.of(self.owner)
         self._headroom: Any = self.team.parts.get("headroom")
+        self._keeper = self._headroom and self._headroom.keeper
         self._findings: dict[str, _Finding] = {}
         self._settling: Iterator[None] | None = None
 
@@ -62,13 +63,13 @@ class RecoveryWorker(WorkerPart):
             record(model.layers, lambda: batches[-1].num_tokens_after_padding) as calls,
         ):
             yield
-        structure = self._keeper.structure if self._keeper else Structure()
+        structure = self._keeper.structure if self._keeper else {}
         for index, request_id in enumerate(batches[-1].req_ids if batches else ()):
             if request_id in trace.request_ids and request_id not in self._findings:
                 rows = slice(
                     *batches[-1].query_start_loc_np[index : index + 2].tolist()
                 )
-                peaks = profile(calls, structure, self._plan, rows).peaks
+                peaks, _ = profile(calls, structure, self._plan, rows)
                 zero = collapse(calls, rows)
                 if zero or first_bad(peaks):
                     self._findings[request_id] = _Finding(peaks, zero, self._plan)
@@ -89,7 +90,7 @@ class RecoveryWorker(WorkerPart):
         report.uncompiled = self._model.step_cache.is_stale
 
     def _diagnose(self, request_id: str, report: Report) -> Diagnosis:
-        stages = self._model.gather(self._findings.pop(request_id, None))
+        stages = gather(self._findings.pop(request_id, None))
         found = [list(filter(None, ranks)) for ranks in stages]
         findings = [finding for ranks in found for finding in ranks]
         bad = first_bad(merge([[f.peaks for f in ranks] for ranks in found]))
@@ -114,10 +115,6 @@ class RecoveryWorker(WorkerPart):
             except NoHeadroom as why:
                 return diagnosis(advice.for_overflow(self.config, str(why)))
         return diagnosis("", widening={site: self._plan[site]})
-
-    @property
-    def _keeper(self) -> Any:
-        return self._headroom and self._headroom.keeper
 
     @property
     def _plan(self) -> Plan:

@@ -1,31 +1,183 @@
-"""Holds a request back until its grammar has passed a trial."""
+"""Tries each new grammar in a sandbox, before the server does any work on it."""
 
-from concurrent.futures import Future
+import copy
+import hashlib
+import json
+import random
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from importlib import import_module
 from typing import Any
 
-from vllm.v1.structured_output import backend_xgrammar
+import numpy as np
+from cachetools import TTLCache
+from vllm.exceptions import VLLMClientError
+from vllm.sampling_params import SamplingParams, check_json_nesting
+from vllm.v1.structured_output import StructuredOutputManager, backend_xgrammar
+from vllm.v1.structured_output.request import get_structured_output_key
+from vllm.v1.structured_output.utils import allocate_token_bitmask
 
 from platform_plugins.guards.base import ApiPart
-from platform_plugins.guards.runaway.grammar_trial import GrammarRefused, GrammarTrials
+from platform_plugins.guards.runaway import sandbox
 
+MAX_CHARACTERS = 256 * 1024
+# xgrammar's time grows with their square, so waiting for the sandbox would be slow.
+MAX_OPTIONAL_PROPERTIES = 500
+THREADS = 8
+_LIBRARIES = ("xgrammar", "llguidance.hf", "vllm.v1.structured_output.backend_outlines")
+_WALK_TOKENS, _WALK_SECONDS = 32, 0.25
 _stock_parse = backend_xgrammar.validate_xgrammar_grammar
 
 
-class RunawayApi(ApiPart):
-    _trials: GrammarTrials | None = None
+class GrammarRefused(VLLMClientError):
+    """Not a validation error, on which vLLM would try its next backend."""
 
+    def __init__(self, why: str) -> None:
+        super().__init__(f"The grammar of this request (structured_outputs) {why}.")
+
+
+class RunawayApi(ApiPart):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        if self.options.enforcing and (tokenizer := self.owner.tokenizer) is not None:
-            self._trials = GrammarTrials(self.config, tokenizer, _stock_parse)
-            backend_xgrammar.validate_xgrammar_grammar = self._trials.parse
+        self._tokenizer = self.owner.tokenizer if self.options.enforcing else None
+        self._manager: StructuredOutputManager | None = None
+        self._pool = ThreadPoolExecutor(THREADS, "grammar-trial")
+        self._verdicts: TTLCache[object, Future[str]] = TTLCache(4096, ttl=3600)
+        self._verdicts_lock, self._backends_lock = threading.Lock(), threading.Lock()
+        if self._tokenizer is not None:
+            backend_xgrammar.validate_xgrammar_grammar = self._parse
 
     def pending(self, params: Any) -> Future[str] | None:
+        """Why the grammar is refused, or "". One that is invalid is left to vLLM."""
         constraint = getattr(params, "structured_outputs", None)
-        if self._trials and constraint and not constraint.all_constraints_none():
-            return self._trials.verdict(params)
-        return None
+        if (
+            self._tokenizer is None
+            or not constraint
+            or constraint.all_constraints_none()
+        ):
+            return None
+        key = _key(params)
+        params = SamplingParams(structured_outputs=copy.copy(constraint))
+        with self._verdicts_lock:
+            if key not in self._verdicts:
+                self._verdicts[key] = self._pool.submit(self._judge, params)
+            return self._verdicts[key]
 
     def check_params(self, params: Any) -> None:
         if (verdict := self.pending(params)) and (why := verdict.result()):
             raise GrammarRefused(why)
+
+    def _parse(self, params: SamplingParams) -> None:
+        """vLLM parses some grammars as it reads a request, before it has a verdict."""
+        key = "parse", _key(params)
+        with self._verdicts_lock:
+            known = self._verdicts.get(key) or self._verdicts.get(key[1])
+        if known is None or not known.done():
+            known = Future()
+            known.set_result(_bounded(params, partial(self._only_parse, params)))
+            with self._verdicts_lock:
+                self._verdicts[key] = known
+        if why := known.result():
+            raise GrammarRefused(why)
+        _stock_parse(params)
+
+    def _only_parse(self, params: SamplingParams) -> str:
+        with suppress(Exception):  # which the caller then gets from vLLM itself
+            _stock_parse(params)
+        return ""
+
+    def _judge(self, params: SamplingParams) -> str:
+        while (why := _bounded(params, partial(self._try, params))).startswith("?"):
+            # Reading the vocabulary is slow, so every later fork inherits the result.
+            with self._backends_lock:
+                self._manager = self._manager or StructuredOutputManager(self.config)
+                self._manager._get_backend(why[1:])
+        return why
+
+    def _try(self, params: SamplingParams) -> str:
+        """In the sandbox. "?name" asks for that backend."""
+        backend_xgrammar.validate_xgrammar_grammar = _stock_parse
+        model, constraint = self.config.model_config, params.structured_outputs
+        try:
+            params._validate_structured_outputs(
+                model, self.config.structured_outputs_config, self._tokenizer
+            )
+        except Exception:  # noqa: BLE001 - the caller then gets it from vLLM itself
+            return ""
+        backend = self._manager and self._manager.backends.get(constraint._backend)
+        if not backend:
+            return f"?{constraint._backend}"
+        if constraint.disable_any_whitespace:
+            backend.disable_any_whitespace = True
+        build = partial(backend.compile_grammar, *get_structured_output_key(constraint))
+        try:
+            _walk(sandbox.in_background(build), model.get_vocab_size())
+        except Exception as error:  # noqa: BLE001 - the client gets it
+            return f"does not compile: {str(error).strip()}"
+        return ""
+
+
+def _bounded(params: SamplingParams, work: Callable[[], str]) -> str:
+    for module in _LIBRARIES:  # or each fork would, and be charged for it
+        import_module(module)
+    try:
+        check_size(get_structured_output_key(params.structured_outputs)[1])
+        return sandbox.run_bounded(work)
+    except sandbox.TooCostly as why:
+        return str(why)
+
+
+def _walk(grammar: Any, vocab_size: int) -> None:
+    """Takes a few tokens at random. The engine meters those that a model takes."""
+    mask, chance = allocate_token_bitmask(1, vocab_size), random.Random(0)
+    deadline = time.process_time() + _WALK_SECONDS
+    for _ in range(_WALK_TOKENS):
+        sandbox.beat()
+        if grammar.is_terminated() or time.process_time() > deadline:
+            return
+        grammar.fill_bitmask(mask, 0)
+        if why := why_given_up(grammar):
+            raise ValueError(why)
+        bits = np.unpackbits(mask.numpy().view(np.uint8), bitorder="little")
+        if not len(allowed := np.flatnonzero(bits[:vocab_size])):
+            return
+        grammar.accept_tokens("trial", [int(allowed[chance.randrange(len(allowed))])])
+
+
+def why_given_up(grammar: Any) -> str:
+    """llguidance bounds its own work, and then allows only the end token."""
+    matcher = getattr(grammar, "ll_matcher", None)
+    return str(matcher.get_error()).partition("\n")[0] if matcher else ""
+
+
+def check_size(text: str) -> None:
+    def visit(node: dict[str, Any]) -> dict[str, Any]:
+        properties, required = node.get("properties"), node.get("required")
+        optional = len(properties) if isinstance(properties, dict) else 0
+        optional -= len(required) if isinstance(required, list) else 0
+        if optional > MAX_OPTIONAL_PROPERTIES:
+            raise sandbox.TooCostly(
+                f"has an object with {optional} optional properties, but at most "
+                f"{MAX_OPTIONAL_PROPERTIES} are supported"
+            )
+        return node
+
+    if len(text) > MAX_CHARACTERS:
+        raise sandbox.TooCostly(
+            f"has {len(text)} characters, but at most {MAX_CHARACTERS} are supported"
+        )
+    with suppress(ValueError, RecursionError):  # it need not be JSON
+        json.loads(text, object_hook=visit)
+
+
+def _key(params: SamplingParams) -> bytes:
+    constraint = params.structured_outputs
+    # vLLM's limit on depth, before anything here recurses.
+    check_json_nesting(constraint.json)
+    check_json_nesting(constraint.structural_tag, structural_tag=True)
+    key = get_structured_output_key(constraint), constraint.disable_any_whitespace
+    return hashlib.sha256(ascii(key).encode()).digest()

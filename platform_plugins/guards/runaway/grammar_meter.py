@@ -17,7 +17,7 @@ from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.structured_output.backend_types import StructuredOutputGrammar
 
-from platform_plugins.guards.runaway.grammar_trial import THREADS, why_given_up
+from platform_plugins.guards.runaway.api import THREADS, why_given_up
 from platform_plugins.guards.runaway.sandbox import MAX_STALL_SECONDS
 from platform_plugins.mixing import mix_into
 

@@ -8,8 +8,8 @@ from vllm.v1.request import Request, RequestStatus
 
 from platform_plugins.guards.base import Mail, SchedulerPart
 from platform_plugins.guards.runaway import RUNAWAY, runs
+from platform_plugins.guards.runaway.api import GrammarRefused
 from platform_plugins.guards.runaway.grammar_meter import MeteredGrammars
-from platform_plugins.guards.runaway.grammar_trial import GrammarRefused
 from platform_plugins.log import get_logger
 from platform_plugins.mixing import mix_into
 
