@@ -21,8 +21,7 @@ class Team:
         self.counts: Counter[str] = Counter()
         """Those that have not been sent on yet."""
         # Only a worker may import every role's modules, so it has the last word.
-        checked = ROLES if role == "worker" else [role]
-        self.off = why_off(self.options, obstacles, checked)
+        self.off = why_off(self.options, obstacles, ROLES[: ROLES.index(role) + 1])
         self.parts: dict[str, Any] = {}
         for guard in GUARDS:
             if guard.name not in self.off and (path := getattr(guard, role)):
