@@ -21,8 +21,7 @@ class Team:
         self.counts: Counter[str] = Counter()
         """Those that have not been sent on yet."""
         # Only a worker may import every role's modules, so it has the last word.
-        checked = ROLES if role == "worker" else [role]
-        self.off = why_off(self.options, obstacles, checked)
+        self.off = why_off(self.options, obstacles, ROLES[: ROLES.index(role) + 1])
         self.parts: dict[str, Any] = {}
         for guard in GUARDS:
             if guard.name not in self.off and (path := getattr(guard, role)):
@@ -51,13 +50,10 @@ def why_off(
 
 
 def _why_unfit(guard: Guard, roles: Collection[str]) -> str | None:
-    for role in filter(lambda role: getattr(guard, role), roles):
-        if why := reliance.broken(f"{guard.name}/{role}"):
+    for role in roles:
+        path = getattr(guard, role)
+        if path and (why := reliance.why_unusable(f"{guard.name}/{role}", path)):
             return why
-        try:
-            resolve_name(getattr(guard, role))
-        except ImportError as error:
-            return str(error)
     return None
 
 
