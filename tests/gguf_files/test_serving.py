@@ -1,5 +1,6 @@
 """`vllm serve model.gguf`, against Transformers on the dequantized weights."""
 
+import re
 import shutil
 
 import pytest
@@ -7,6 +8,7 @@ from transformers import AutoTokenizer
 
 from tests.support import gguf_models
 from tests.support.commands import run
+from tests.support.gguf_writer import write_gguf
 from tests.support.models import SMOLLM2, random_prompt
 from tests.support.oracle import assert_greedy, reference_logits
 from tests.support.server import PROBE, Server, startup_error
@@ -118,3 +120,29 @@ def test_a_bad_file_stops_the_server_before_its_engine_starts(files, env, tmp_pa
     log = startup_error(path, env=env)
     assert f"Cannot load {path}: token_embd.weight, of shape [320, 256]" in log
     assert "EngineCore" not in log
+
+
+@full
+def test_markers_stop_and_stream_and_vllm_bench_reads_the_file(env, tmp_path):
+    fields, tensors = gguf_models.contents("qwen3")
+    tokens, kinds = fields["tokenizer.ggml.tokens"], fields["tokenizer.ggml.token_type"]
+    tokens[300:303] = "<\uff5cUser\uff5c>", "<|im_end|>", "<a\u00f1o>"
+    kinds[300:303] = 3, 1, 4  # control, normal and user-defined
+    fields["tokenizer.chat_template"] = tokens[300] + "{{ messages[0].content }}"
+    path = write_gguf(tmp_path / "model.gguf", fields, tensors)
+    with Server(path, env=env) as server:
+        body = {"messages": CHAT, "max_tokens": 2, "return_token_ids": True}
+        replies = [
+            server.post("/v1/chat/completions", **body, logit_bias={token: 100}).json()
+            for token in (301, 302)
+        ]
+        assert replies[0]["prompt_token_ids"][0] == 300
+        assert replies[0]["choices"][0]["finish_reason"] == "stop"
+        assert replies[1]["choices"][0]["message"]["content"] == tokens[302] * 2
+        choice = server.complete("Go", structured_outputs={"choice": ["ab", "cd"]})
+        assert choice.text in ("ab", "cd")
+
+        sizes = ("--num-prompts=2", "--random-input-len=8", "--random-output-len=2")
+        flags = ("--model", path, "--base-url", server.url, *sizes)
+        result = run("vllm", "bench", "serve", *flags, **env)
+    assert re.search("Successful requests: +2", result.stdout), result.stderr[-3000:]

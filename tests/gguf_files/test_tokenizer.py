@@ -59,7 +59,24 @@ def test_smollm2s_tokenizer_comes_back(original, tmp_path):
     assert ours.apply_chat_template(CHAT) == original.apply_chat_template(CHAT)
 
 
-@pytest.mark.parametrize("family", ["llama-bpe", "qwen2"])
+@pytest.mark.parametrize(
+    "family",
+    [
+        "llama-bpe",
+        "qwen2",
+        *(
+            pytest.param(name, marks=pytest.mark.full)
+            for name in (
+                "deepseek-v3",
+                "gpt-4o",
+                "tekken",
+                "seed-coder",
+                "viking",
+                "glm4",
+            )
+        ),
+    ],
+)
 def test_byte_level_families_split_text_as_llama_cpp_does(original, tmp_path, family):
     assert_like_llama_cpp(*convert(tmp_path, byte_level_fields(original, family)))
 
@@ -95,6 +112,31 @@ def test_sentencepiece_splits_text_as_llama_cpp_does(tmp_path, family, prefix):
     path, tokenizer = convert(tmp_path, vocabulary, family)
     assert len(tokenizer) == 500
     assert_like_llama_cpp(path, tokenizer)
+
+
+@pytest.mark.parametrize(
+    ("token", "kind"),
+    [
+        ("<\uff5cUser\uff5c>", gguf.TokenType.CONTROL),
+        ("<\uff5ctool\u2581call\uff5c>", gguf.TokenType.USER_DEFINED),
+        ("<a\u00f1o>", gguf.TokenType.USER_DEFINED),
+        ("two words", gguf.TokenType.USER_DEFINED),
+        ("<|eot_id|>", gguf.TokenType.NORMAL),
+    ],
+)
+def test_an_added_token_stays_whole_as_in_llama_cpp(tmp_path, token, kind):
+    fields = contents("llama")[0]
+    fields["tokenizer.ggml.tokens"][300] = token
+    fields["tokenizer.ggml.token_type"][300] = int(kind)
+    path, tokenizer = convert(tmp_path, fields)
+    text = f"a{token}\u00f1 {token}"
+    flags = ("--ids", "--no-escape", "--prompt", text)
+    ids = json.loads(llama_cpp("llama-tokenize", "--model", path, *flags))
+    assert ids.count(300) == 2
+    assert tokenizer.encode(text) == ids
+    assert tokenizer.decode(ids) == text
+    shown = tokenizer.decode(ids, skip_special_tokens=True)
+    assert (token in shown) == (kind == gguf.TokenType.USER_DEFINED)
 
 
 def test_named_chat_templates_are_kept(tmp_path):

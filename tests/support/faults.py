@@ -103,6 +103,11 @@ class Faults:
                 self._undo.append(partial(weight.data.copy_, weight.data.clone()))
                 weight.data.zero_()
 
+    def probe_lose_buffers(self):
+        for name, buffer in self.model_runner.model.named_buffers():
+            if "cos_sin" in name:
+                buffer.zero_()
+
     def probe_strike_at_random(self, seed, count, rate):
         """Before some steps, spoils one value: in a running request's cache, or in
         what one of the layers is about to give."""

@@ -58,7 +58,8 @@ class Stream:
 
     def explain(self, error: Exception) -> str | None:
         """The cause of one of vLLM's errors, which names none."""
-        if fault := self.unread_format(self._last):
+        is_homeless = isinstance(error, AttributeError | KeyError | ValueError)
+        if is_homeless and (fault := self.unread_format(self._last)):
             return fault
         count = self._model.get_num_experts()
         field = next(
@@ -86,7 +87,7 @@ class Stream:
             return None
         kind = "FP8" if self.names.get(f"{module}.weight") in _FLOAT8 else kind
         if method := self._settings.get("quant_method"):
-            return f"{name} is in {kind}, but the settings are for {method} alone"
+            return f"{name} is in {kind}, which the {method} settings do not give it"
         return f"{name} is in {kind}, but config.json has no quantization_config"
 
     def unscaled(self, model: torch.nn.Module) -> str | None:
