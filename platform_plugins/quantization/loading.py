@@ -8,7 +8,10 @@ import torch
 import transformers
 from vllm.config import get_current_vllm_config_or_none
 from vllm.model_executor.custom_op import op_registry_oot
-from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    ParallelLMHead,
+    VocabParallelEmbedding,
+)
 from vllm.model_executor.model_loader import DefaultModelLoader
 
 from platform_plugins.log import get_logger
@@ -16,6 +19,8 @@ from platform_plugins.mixing import Stock, patch
 from platform_plugins.quantization import gguf
 
 logger = get_logger(__name__)
+
+_HEADS = ("lm_head.weight", "embed_out.weight")
 
 
 @cache
@@ -55,23 +60,31 @@ def _with_tied_embedding(
     stock: Stock, self: Any, model_config: Any, model: Any
 ) -> Iterator[tuple[str, torch.Tensor]]:
     """safetensors keeps one name of a tied pair, and some writers keep the head's."""
-    names, heads, shapes = set(), {}, []
-    for name, tensor in stock(self, model_config, model):
-        names.add(name)
-        if name.endswith(("lm_head.weight", "embed_out.weight")):
-            heads[name] = tensor
-        elif "emb" in name or "wte" in name:
-            shapes.append(tensor.shape)
-        yield name, tensor
-    if not getattr(model_config.hf_config, "tie_word_embeddings", False):
+    weights = stock(self, model_config, model)
+    is_tied = getattr(model_config.hf_config, "tie_word_embeddings", False)
+    if not (is_tied or model_config.word_embeddings_untied_by_checkpoint):
+        yield from weights
         return
-    for name, head in heads.items():
-        if head.shape not in shapes:
-            cls = getattr(transformers, model_config.architectures[0], None)
-            pairs = getattr(cls, "_tied_weights_keys", None) or {}
-            embedding = next((e for h, e in pairs.items() if name.endswith(h)), None)
-            if embedding and embedding not in names:
-                logger.info(
-                    "The checkpoint has no %s, so its tied head serves.", embedding
-                )
-                yield embedding, head
+    cls = getattr(transformers, next(iter(model_config.architectures), ""), None)
+    pairs = getattr(cls, "_tied_weights_keys", None) or {}
+    has_head = any(isinstance(m, ParallelLMHead) for m in model.modules())
+    head, embedding = next(
+        (pair for pair in pairs.items() if pair[0] in _HEADS), ("lm_head.weight", "")
+    )
+    # A packed embedding is known by its name, and a renamed one by its shape.
+    stem = embedding.removesuffix("weight").rstrip(".").rpartition(".")[2]
+    heads, shapes, is_named = {}, [], False
+    for name, tensor in weights:
+        is_named |= stem in name
+        if name.endswith(head):
+            heads[name] = tensor
+        elif "emb" in name:
+            shapes.append(tensor.shape)
+        if has_head or name not in heads:
+            yield name, tensor
+    for name, tensor in heads.items():
+        if not is_named and tensor.shape not in shapes:
+            logger.info("The checkpoint has no %s, so its head serves.", embedding)
+            yield embedding, tensor
+        elif not has_head:
+            yield name, tensor

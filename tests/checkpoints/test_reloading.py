@@ -48,7 +48,11 @@ def test_packed_layers_take_new_weights(checkpoints, tmp_path, card):
         check(server, old_twin)
         with pytest.raises(requests.HTTPError):
             load(server, new, only="k_proj")
-        assert "qkv_proj got new values for only some of its parts" in server.log
+        # On a card, vLLM is the first to refuse a partial update.
+        cause = (
+            "start a new full update" if card else "qkv_proj got new values for only"
+        )
+        assert cause in server.log
 
 
 class TestPreflightAgain:

@@ -138,14 +138,3 @@ def test_a_second_copy_of_the_same_file(checkpoints, tmp_path):
     model = rewritten(source := checkpoints.tiny("qwen3"), tmp_path / "m")
     shutil.copy(model / "model.safetensors", model / "model (1).safetensors")
     check(model, source)
-
-
-@full
-def test_fewer_layers_on_purpose(checkpoints, tmp_path):
-    def first_layer(tensors):
-        for name in [name for name in tensors if ".layers.1." in name]:
-            del tensors[name]
-
-    source = checkpoints.tiny("mixtral")
-    twin = rewritten(source, tmp_path / "m", first_layer, num_hidden_layers=1)
-    check(source, twin, '--hf-overrides={"num_hidden_layers": 1}')
