@@ -5,7 +5,6 @@ import torch
 
 from cpu_plugin.dense import (
     FbgemmGemm,
-    NarrowGemm,
     OneDnnGemm,
     PortableGemm,
     check_dense_gemm,
@@ -13,6 +12,17 @@ from cpu_plugin.dense import (
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32]
 each_gemm = pytest.mark.parametrize("gemm", [OneDnnGemm, FbgemmGemm, PortableGemm])
+
+
+class NarrowGemm(PortableGemm):
+    """Wrong on purpose: its partial sums are kept in 16 bits."""
+
+    def __init__(self, weight):
+        self.parts = [PortableGemm(part) for part in weight.chunk(8, dim=1)]
+
+    def __call__(self, x, bias):
+        parts = zip(self.parts, x.chunk(8, dim=-1), strict=True)
+        return sum(gemm(part, None) for gemm, part in parts)
 
 
 def run(gemm, x, weight, bias=None):
@@ -55,7 +65,7 @@ def test_bfloat16_keeps_its_range(gemm, magnitude):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_the_check_at_load_rejects_16_bit_sums(dtype):
     assert check_dense_gemm(PortableGemm, dtype) is None
-    assert "is off from a float64 matmul" in check_dense_gemm(NarrowGemm, dtype)
+    assert "off from a float64 matmul" in check_dense_gemm(NarrowGemm, dtype)
 
 
 @each_gemm
