@@ -17,6 +17,7 @@ import numpy as np
 from cachetools import TTLCache
 from vllm.exceptions import VLLMClientError
 from vllm.sampling_params import SamplingParams, check_json_nesting
+from vllm.tokenizers import get_tokenizer
 from vllm.v1.structured_output import StructuredOutputManager, backend_xgrammar
 from vllm.v1.structured_output.request import get_structured_output_key
 from vllm.v1.structured_output.utils import allocate_token_bitmask
@@ -94,9 +95,24 @@ class RunawayApi(ApiPart):
         while (why := _bounded(params, partial(self._try, params))).startswith("?"):
             # Reading the vocabulary is slow, so every later fork inherits the result.
             with self._backends_lock:
-                self._manager = self._manager or StructuredOutputManager(self.config)
-                self._manager._get_backend(why[1:])
+                self._manager = self._manager or self._new_manager()
+                try:
+                    self._manager._get_backend(why[1:])
+                except Exception as error:  # noqa: BLE001 - the client gets it
+                    return f"needs {why[1:]}, which cannot read this model: {error}"
         return why
+
+    def _new_manager(self) -> StructuredOutputManager:
+        manager, model = StructuredOutputManager(self.config), self.config.model_config
+        if model.enable_prompt_embeds:
+            # vLLM has added a token to this process's tokenizer, and not the engine's.
+            manager.tokenizer = get_tokenizer(
+                model.tokenizer,
+                tokenizer_mode=model.tokenizer_mode,
+                revision=model.tokenizer_revision,
+                trust_remote_code=model.trust_remote_code,
+            )
+        return manager
 
     def _try(self, params: SamplingParams) -> str:
         """In the sandbox. "?name" asks for that backend."""
