@@ -47,6 +47,16 @@ class CudaPluginPlatform(GpuPlatform, CudaPlatform):
         return "Marlin sums in 16 bits here" if is_narrow else None
 
     @classmethod
+    def why_not_stock_floats(cls, encoding: str) -> str | None:
+        if (
+            encoding == "fp8"
+            and cls.chip().is_narrow("MarlinFp8")
+            and not has_humming()
+        ):
+            return "Marlin sums in 16 bits here"
+        return super().why_not_stock_floats(encoding)
+
+    @classmethod
     def close_gemm_holes(cls, vllm_config: "VllmConfig") -> None:
         from cuda_plugin.humming import forbid_stream_k
 

@@ -70,6 +70,8 @@ class Chip:
     """Patterns for vLLM's matmuls and attention that keep 16-bit sums on them."""
     gemm_order: tuple[str, ...] = ()
     """Patterns for some of vLLM's quantized kernels, the fastest safe one first."""
+    lacks: tuple[str, ...] = ()
+    """Encodings of small floats that vLLM refuses on them, or only emulates."""
 
     def is_narrow(self, kernel: str) -> bool:
         return any(re.match(pattern, kernel) for pattern in self.narrow_kernels)

@@ -23,6 +23,7 @@ from platform_plugins.kernels.quantized.weight import (
 # Other types are rounded to 8 bits: see docs/ascend.md for what else was measured.
 _EXACT_BITS = dict.fromkeys(("Q4_0", "Q4_1", "Q4_K", "TQ1_0", "TQ2_0"), 4)
 _EXACT_BITS |= dict.fromkeys(("Q5_0", "Q5_1", "Q5_K", "Q8_0", "IQ4_NL", "IQ4_XS"), 8)
+_EXACT_BITS["MXFP4"] = 8
 _PIECE = 1 << 22  # weights at a time
 # Past this, a zero point would leave no digits for the integers.
 _LARGEST_ZERO = 2048
@@ -80,6 +81,8 @@ def _as_integers(weight: PackedWeight, dtype: torch.dtype) -> PackedWeight:
     one, ones = torch.ones_like(factors.scale), torch.ones_like(factors.codes)
     integers = in_groups(scale=one, steps=None, offset=None)
     scales = in_groups(codes=ones, zero=0, levels=None, offset=None)[..., 0]
+    if encoding.name == "MXFP4":  # its levels are halves
+        integers, scales = integers * 2, scales / 2
     if factors.offset is None:
         return _packed(integers + middle, bits, scales.to(dtype), None)
 

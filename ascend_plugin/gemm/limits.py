@@ -36,7 +36,8 @@ def objection(weight: PackedWeight, dtype: torch.dtype) -> str | None:
             )
     if not is_read(weight) and weight.in_features % GROUP_MULTIPLE:
         return f"does not take groups of {weight.group_size}"
-    if weight.scales is not None and not _fits(weight.scales, dtype):
+    scales = weight.scales if weight.encoding in BITS else None
+    if scales is not None and not _fits(scales, dtype):
         return f"needs its scales in {dtype}, and these are out of that range"
     return None
 

@@ -25,7 +25,7 @@ INLINE int has_offsets(const Layout *layout) {
 static void fill_table(const Layout *layout, uint16_t table[64]) {
   for (int i = 0; i < 64; i++) {
     const int code = i & ((1 << layout->code_bits) - 1);
-    const float value = layout->kind == LEVELS ? layout->levels[code] : code - layout->zero;
+    const float value = layout->kind < 0 ? layout->levels[code] : code - layout->zero;
     memcpy(table + i, (const char *)&value + 2, 2);
   }
 }

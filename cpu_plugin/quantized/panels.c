@@ -21,6 +21,8 @@ enum {
 enum {
   LEVELS = -1,  // four bits that index Layout.levels
   BOOK = -2,    // the same, but picked from Layout.book: only their top bits are stored
+  FLOAT8 = -3,  // E4M3, interleaved by bytes instead of words
+  FLOAT4 = -4,  // LEVELS whose top bit is a sign
 };
 
 // An array in each row's header. With no bits it is absent.
@@ -30,6 +32,7 @@ typedef struct { int32_t first_word, bits; } Field;
 typedef struct {
   int32_t out_features, in_features, kind, code_bits, header_words, picks_per_word;
   int32_t group_size, log2_block_groups, zero, step_stride, first_step, scale_is_half;
+  int32_t steps_are_float8;
   Field scales, offsets, zeros, steps, offset_steps, picks_low, picks_high;
   float levels[16];
   uint32_t book[];
@@ -87,9 +90,31 @@ INLINE Line read_line(Panel panel, Field bases, Field steps, int block) {
   return (Line){base * (float)layout->first_step, base * (float)layout->step_stride};
 }
 
+// The E4M3 float in each lane's lowest byte.
+INLINE Floats widen_float8(Words codes) {
+  const Words size = codes & 127, subnormal = (Words)(to_floats(size) * 0x1p-9f);
+  return (Floats)(choose((Ints)size < 8, subnormal, (size << 20) + (120 << 23)) |
+                  (codes & 128) << 24);
+}
+
+// A column of E4M3 floats over 256. The sign lands on bits 15 and 14, so one is cleared.
+INLINE Floats float8_column(const Words *words, int column) {
+  const int8_t *bytes = (const int8_t *)words + column * LANES;
+#if defined(__AVX512F__)
+  const Halves wide = (Halves)_mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i *)bytes));
+#elif defined(__AVX2__)
+  const Halves wide = (Halves)_mm_cvtepi8_epi16(_mm_loadl_epi64((const __m128i *)bytes));
+#else
+  Halves wide;
+  for (int lane = 0; lane < LANES; lane++) wide[lane] = bytes[lane];
+#endif
+  return widen_half(wide << 7 & 0xbf80);
+}
+
 INLINE Floats on_line(Panel panel, Line line, Field steps, const Group *group) {
   const uint32_t bit = group->index * steps.bits;
   const Words step = panel.header[steps.first_word + bit / 32] >> bit % 32;
+  if (panel.layout->steps_are_float8) return line.stride * widen_float8(step);
   return line.first + line.stride * to_floats(step & group->step_mask);
 }
 
@@ -132,6 +157,16 @@ INLINE Floats look_up_levels(const float *levels, Words codes) {
 #endif
 }
 
+// AVX2 looks up eight levels in one step, and sixteen in three.
+INLINE Floats look_up_float4(const float *levels, Words codes) {
+#if LANES == 8 && defined(__AVX2__)
+  const Floats sizes = _mm256_permutevar8x32_ps(*(const Floats *)levels, (__m256i)codes);
+  return (Floats)((Words)sizes | (codes << 28 & 0x80000000));
+#else
+  return look_up_levels(levels, codes & 15);
+#endif
+}
+
 // The four-bit codes of eight columns, from a code book. One copy compiles sooner.
 __attribute__((noinline))
 static Words pick_codes(const Layout *layout, const Words *header, int column) {
@@ -163,7 +198,7 @@ INLINE Words code_at(const Words *words, int bits, int column) {
 INLINE Floats decode_as(int kind, int fused, Panel panel, int start, int stop,
                         const float *x, Floats *restrict columns) {
   const Layout *layout = panel.layout;
-  const int bits = kind > 0 ? kind : 4;
+  const int bits = kind > 0 ? kind : kind == FLOAT8 ? 8 : 4;
   const int stored = kind == BOOK ? layout->code_bits : bits;
   const Words *next = panel.codes + start / CHUNK * stored;
   // Slabs visit a tile's panels in turn, so they fetch the same place in the next tile.
@@ -194,8 +229,10 @@ INLINE Floats decode_as(int kind, int fused, Panel panel, int start, int stop,
       }
       const Words code = code_at(words, bits, i) & ((1 << bits) - 1);
       // Under this exponent the bits read as 2^23 + code. The zero has 2^23 added too.
-      Floats value = kind < 0 ? look_up_levels(layout->levels, code)
-                              : (Floats)(code | 0x4b000000) - group.zero;
+      Floats value = kind > 0         ? (Floats)(code | 0x4b000000) - group.zero
+                     : kind == FLOAT8 ? float8_column(next, i)
+                     : kind == FLOAT4 ? look_up_float4(layout->levels, code_at(words, 4, i))
+                                      : look_up_levels(layout->levels, code);
       Floats weight = value * group.scale + group.offset;
       if (fused) sums[i % 4] += weight * (x + k)[i];
       else columns[k - start + i] = weight;
@@ -214,6 +251,8 @@ INLINE Floats decode_any(int fused, Panel panel, int start, int stop, const floa
     case 6: return decode_as(6, fused, panel, start, stop, x, columns);
     case 8: return decode_as(8, fused, panel, start, stop, x, columns);
     case LEVELS: return decode_as(LEVELS, fused, panel, start, stop, x, columns);
+    case FLOAT8: return decode_as(FLOAT8, fused, panel, start, stop, x, columns);
+    case FLOAT4: return decode_as(FLOAT4, fused, panel, start, stop, x, columns);
     default: return decode_as(BOOK, fused, panel, start, stop, x, columns);
   }
 }
@@ -292,7 +331,7 @@ static void choose_path(Product *product, Type x_type, int64_t num_tokens) {
 #ifdef HAS_PAIRS
   const Layout *layout = product->first.layout;
   // Only AMD's instruction has been measured to beat two fp32 multiplications.
-  if (layout->kind == BOOK || !__builtin_cpu_is("amd") ||
+  if (layout->kind == BOOK || layout->kind == FLOAT8 || !__builtin_cpu_is("amd") ||
       !__builtin_cpu_supports("avx512bf16")) return;
   // Twice the products pay only where decoding is most of the work.
   if (x_type == FLOAT16 && num_tokens == 1 && layout->code_bits == 4) product->parts = 2;

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 from cpu_plugin.quantized.rows import Rows, take_apart
-from platform_plugins.kernels.quantized.weight import PackedWeight
+from platform_plugins.kernels.quantized.weight import FP8, NVFP4, PackedWeight
 
 SCALE_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 COLUMN_MULTIPLE = 32
@@ -27,7 +27,8 @@ _FIELDS = (
     "picks_low",
     "picks_high",
 )
-_LEVELS, _BOOK = -1, -2
+_LEVELS, _BOOK, _FLOAT8, _FLOAT4 = -1, -2, -3, -4
+_SMALL_FLOATS = {"fp8": _FLOAT8, "nvfp4": _FLOAT4, "MXFP4": _FLOAT4}
 
 _SLICE_WEIGHTS = 1 << 19
 
@@ -58,7 +59,12 @@ def pack(weight: PackedWeight, lanes: int) -> Panels:
             rows = take_apart(expert.rows(slice(start * lanes, (start + step) * lanes)))
             for panels, words in zip((codes, headers), _words(rows), strict=True):
                 whole = F.pad(words, (0, 0, 0, -len(words) % lanes))
-                panels[index, start : start + step] = whole.unflatten(0, (-1, lanes)).mT
+                target = panels[index, start : start + step]
+                if panels is codes and weight.encoding == FP8:
+                    # It interleaves bytes, so that one load widens a column.
+                    whole = whole.view(torch.uint8)
+                    target = target.view(torch.uint8).view(len(target), -1, lanes)
+                target.copy_(whole.unflatten(0, (-1, lanes)).mT)
     return Panels(_layout(weight, sample), codes, headers)
 
 
@@ -83,19 +89,21 @@ def _layout(weight: PackedWeight, rows: Rows) -> torch.Tensor:
         header_words += _as_words(field.data).shape[1] if field else 0
     scales, picks = rows.header["scales"], rows.header.get("picks_low")
     num_groups = rows.header.get("steps", scales).count
+    kind = _BOOK if picks else _LEVELS if rows.levels else rows.codes.bits
     numbers = {
         "out_features": weight.out_features,
         "in_features": weight.in_features,
-        "kind": _BOOK if picks else _LEVELS if rows.levels else rows.codes.bits,
+        "kind": _SMALL_FLOATS.get(weight.encoding.name, kind),
         "code_bits": rows.codes.bits,
         "header_words": header_words,
         "picks_per_word": 8 * picks.count // weight.in_features if picks else 0,
         "group_size": weight.in_features // num_groups,
-        "log2_block_groups": (num_groups // scales.count).bit_length() - 1,
+        "log2_block_groups": (num_groups // scales.count - 1).bit_length(),
         "zero": rows.zero,
         "step_stride": rows.step_stride,
         "first_step": rows.first_step,
         "scale_is_half": rows.scale_dtype == torch.float16,
+        "steps_are_float8": weight.encoding == NVFP4,
     }
     integers = torch.tensor([*numbers.values(), *places], dtype=torch.int32)
     levels = torch.tensor(rows.levels or [0] * 16, dtype=torch.float32)

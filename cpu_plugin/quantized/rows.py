@@ -10,8 +10,14 @@ from platform_plugins.kernels.quantized.code_book_types import (
     code_book,
 )
 from platform_plugins.kernels.quantized.fields import bit_fields
-from platform_plugins.kernels.quantized.scalar_types import SCALAR_TYPES
-from platform_plugins.kernels.quantized.weight import INT4, INT8, PackedWeight
+from platform_plugins.kernels.quantized.scalar_types import FP4_LEVELS, SCALAR_TYPES
+from platform_plugins.kernels.quantized.weight import (
+    FP8,
+    INT4,
+    INT8,
+    NVFP4,
+    PackedWeight,
+)
 
 # TQ1_0 is left out: two bits for each of its codes would make it 1.22 times as large.
 _CODE_BITS = {
@@ -19,10 +25,10 @@ _CODE_BITS = {
     for bits, names in {
         2: ("Q2_K", "TQ2_0"),
         3: ("Q3_K",),
-        4: ("int4", "Q4_0", "Q4_1", "Q4_K", "IQ4_NL", "IQ4_XS", "MXFP4"),
+        4: ("int4", "Q4_0", "Q4_1", "Q4_K", "IQ4_NL", "IQ4_XS", "MXFP4", "nvfp4"),
         5: ("Q5_0", "Q5_1", "Q5_K"),
         6: ("Q6_K",),
-        8: ("int8", "Q8_0"),
+        8: ("int8", "Q8_0", "fp8"),
     }.items()
     for name in names
 }
@@ -58,7 +64,13 @@ class Rows:
 def take_apart(weight: PackedWeight) -> Rows:
     if weight.encoding in (INT4, INT8):
         return _integer_rows(weight)
+    if weight.encoding == FP8:
+        return _float8_rows(weight)
     blocks = weight.data.reshape(-1, weight.encoding.block_bytes)
+    if weight.encoding == NVFP4:
+        header = _fields(weight, scales=weight.scales, steps=blocks[:, 0])
+        codes = _field(weight, blocks[:, 1:], 8).data
+        return Rows(Field(codes, 4), header, torch.float32, levels=FP4_LEVELS)
     if weight.encoding in SCALAR_TYPES:
         return _scalar_rows(weight, blocks)
     return _code_book_rows(weight, blocks)
@@ -70,6 +82,13 @@ def _integer_rows(weight: PackedWeight) -> Rows:
     header = _fields(weight, scales=weight.scales, zeros=weight.zeros)
     zero = 1 << (bits - 1) if weight.zeros is None else 0
     return Rows(Field(weight.data, bits), header, weight.scales.dtype, zero)
+
+
+def _float8_rows(weight: PackedWeight) -> Rows:
+    assert weight.scales is not None
+    # panels.c reads a code as a float16, whose exponent's bias is larger by 8.
+    header = _fields(weight, scales=weight.scales.float() * 256)
+    return Rows(Field(weight.data, 8), header, torch.float32)
 
 
 def _scalar_rows(weight: PackedWeight, blocks: torch.Tensor) -> Rows:

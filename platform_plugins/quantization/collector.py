@@ -27,7 +27,7 @@ def add_placeholders(
     dtypes = {
         name: f.dtype_of(name)
         for f in formats
-        for name in (*f.tensor_names, *f.extra_names)
+        for name in (*f.tensor_names, *f.extra_names, *f.synonyms)
     }
     layer._skip_layerwise_reload = True  # type: ignore[assignment]
     for name in sorted(dtypes):
@@ -62,6 +62,7 @@ class Collector:
         tensor: torch.Tensor,
         shape: tuple[int, int],
     ) -> PackedWeight | None:
+        name = weight_format.synonyms.get(name, name)
         if name in weight_format.extra_names:
             weight_format.check_extra(name, tensor)
             return None

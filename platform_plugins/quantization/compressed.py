@@ -1,4 +1,4 @@
-"""compressed-tensors checkpoints with 4-bit or 8-bit weights and 16-bit activations."""
+"""compressed-tensors checkpoints whose weights have 4 or 8 bits."""
 
 import copy
 from collections.abc import Mapping
@@ -15,13 +15,17 @@ from vllm.transformers_utils.config import get_safetensors_params_metadata
 
 from platform_plugins.host import host
 from platform_plugins.kernels.quantized.weight import PackedWeight
+from platform_plugins.quantization import nvfp4
 from platform_plugins.quantization.experts import projection_names
 from platform_plugins.quantization.format import (
     CheckpointError,
     FloatFormat,
     WeightFormat,
 )
+from platform_plugins.quantization.fp8 import Fp8Format
 from platform_plugins.quantization.integers import IntegerFormat
+from platform_plugins.quantization.mxfp4 import Mxfp4Format
+from platform_plugins.quantization.small_floats import SmallFloatFormat
 from platform_plugins.quantization.stock import packed_method, why_not_stock
 
 
@@ -119,18 +123,20 @@ class CompressedConfig(compressed_tensors.CompressedTensorsConfig):
                 return super().get_quant_method(layer, prefix)
             raise CheckpointError(
                 f"Cannot serve {prefix} on {host().hardware().name}: it has "
-                f"{unsupported}. compressed-tensors W4A16 and W8A16 would work."
+                f"{unsupported}. W4A16, W8A16, FP8, MXFP4 and NVFP4 would work."
             )
         weight_format = self._format(scheme)
         why: str | None = "vLLM does not read act-order"
-        if not weight_format.act_order:
+        if not getattr(weight_format, "act_order", False):
             why = why_not_stock(layer, weight_format)
         if why is None:
             return super().get_quant_method(layer, prefix)
         return packed_method(layer, [weight_format], why)
 
-    def _format(self, scheme: Mapping[str, Any]) -> CompressedFormat:
+    def _format(self, scheme: Mapping[str, Any]) -> CompressedFormat | SmallFloatFormat:
         weights = scheme["weights"]
+        if small_floats := _small_floats(weights):
+            return small_floats
         grouped = weights.strategy == "group"
         return CompressedFormat(
             bits=weights.num_bits,
@@ -166,13 +172,25 @@ class CompressedConfig(compressed_tensors.CompressedTensorsConfig):
 
     def _unsupported(self, scheme: Mapping[str, Any]) -> str | None:
         weights = scheme["weights"]
+        if _small_floats(weights) and not self.transform_config:
+            return None
         found = {
             "quantized activations": scheme.get("input_activations"),
             "a transform_config": self.transform_config,
-            f"{weights.type} weights": weights.type != "int",
+            f"{weights.type} weights of this kind": weights.type != "int",
             f"num_bits={weights.num_bits}": weights.num_bits not in (4, 8),
             f"strategy={weights.strategy}": weights.strategy
             not in ("group", "channel"),
             f"format={scheme['format']}": scheme["format"] != "pack-quantized",
         }
         return " and ".join(name for name, present in found.items() if present) or None
+
+
+def _small_floats(weights: Any) -> SmallFloatFormat | None:
+    if weights.type != "float" or not weights.symmetric:
+        return None
+    if weights.num_bits == 4:
+        return {16: nvfp4.COMPRESSED, 32: Mxfp4Format()}.get(weights.group_size)
+    if weights.num_bits == 8 and weights.strategy in ("tensor", "channel", "block"):
+        return Fp8Format(tuple(weights.block_structure or ()))
+    return None

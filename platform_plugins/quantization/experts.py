@@ -25,6 +25,7 @@ from platform_plugins.quantization.format import (
     CheckpointError,
     FloatFormat,
     WeightFormat,
+    expect,
 )
 from platform_plugins.quantization.matmul import hold
 
@@ -36,6 +37,7 @@ _ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
 }
+_CLAMPED = "swigluoai"
 
 
 def projection_names(layer: Any) -> dict[str, str]:
@@ -78,6 +80,12 @@ class PackedExpertsMethod(FusedMoEMethodBase):
         load = partial(self._load, layer)
         add_placeholders(layer, [self._formats[GATE], self._formats[UP]], load, "w13_")
         add_placeholders(layer, [self._formats[DOWN]], load, "w2_")
+        sizes = {"w13_bias": 2 * self._local_size, "w2_bias": hidden_size}
+        for name, size in sizes.items() if self.moe.has_bias else ():
+            zeros = torch.zeros(num_experts, size, dtype=params_dtype)
+            bias = torch.nn.Parameter(zeros, requires_grad=False)
+            bias.weight_loader = partial(load, "bias")  # type: ignore[attr-defined]
+            layer.register_parameter(name, bias)
 
     def _load(
         self,
@@ -99,6 +107,9 @@ class PackedExpertsMethod(FusedMoEMethodBase):
         with naming(
             f"{layer.layer_name}.{expert_id}.{projection_names(layer)[shard_id]}"
         ):
+            if name == "bias":
+                self._load_bias(param.data[local_id], loaded_weight, shard_id)
+                return True
             whole = self._collector.add(
                 key,
                 self._formats[shard_id],
@@ -121,6 +132,15 @@ class PackedExpertsMethod(FusedMoEMethodBase):
         if hasattr(layer, "packed_down") and len(self._loaded) == 3 * self._num_experts:
             self.process_weights_after_loading(layer)  # no reload is sure to call it
         return True
+
+    def _load_bias(self, ours: torch.Tensor, whole: torch.Tensor, shard: str) -> None:
+        rank, ranks = self.moe.tp_rank, self.moe.tp_size
+        size = self._hidden_size if shard == DOWN else self._local_size * ranks
+        expect({"bias": whole}, "bias", (size,), (whole.dtype,))
+        if shard == DOWN:
+            ours.copy_(whole * (rank == 0))  # the ranks' results are added
+        else:
+            ours.chunk(2)[shard == UP].copy_(whole.chunk(ranks)[rank])
 
     @property
     def is_half_loaded(self) -> bool:
@@ -165,16 +185,42 @@ class PackedExpertsMethod(FusedMoEMethodBase):
         if layer.apply_router_weight_on_input:
             rows, weights = (rows * weights).to(x.dtype), torch.ones_like(weights)
 
-        if self.up_factor != 1:
-            rows = rows * self.up_factor
-        gate_up = layer.packed_gate_up.forward_experts(rows.flatten(0, 1), expert_ids)
-        gate, up = gate_up.chunk(2, dim=-1)
-        if self.up_factor != 1:
-            gate = gate / self.up_factor
-        hidden = _ACTIVATIONS[layer.activation.value](gate) * up
+        hidden = self._hidden(layer, rows.flatten(0, 1), expert_ids)
         outputs = layer.packed_down.forward_experts(hidden, expert_ids)
+        if self.moe.has_bias:
+            outputs = outputs + _rows(layer.w2_bias, expert_ids) * self.up_factor
         outputs = outputs.view(num_tokens, top_k, self._hidden_size)
         return self._as_result((outputs * weights).sum(dim=1).to(x.dtype))
+
+    def _hidden(
+        self, layer: Any, rows: torch.Tensor, expert_ids: torch.Tensor
+    ) -> torch.Tensor:
+        """The gated product, times `up_factor`."""
+        is_clamped = layer.activation.value == _CLAMPED
+        # No factor passes through a clamp, but nothing overflows behind one either.
+        early = 1 if is_clamped else self.up_factor
+        rows = rows if early == 1 else rows * early
+        gate_up = layer.packed_gate_up.forward_experts(rows, expert_ids)
+        if self.moe.has_bias:
+            gate_up = gate_up + _rows(layer.w13_bias, expert_ids) * early
+        if is_clamped:
+            product = _clamped_swiglu(*gate_up.float().chunk(2, dim=-1))
+            return (product * self.up_factor).to(rows.dtype)
+        gate, up = gate_up.chunk(2, dim=-1)
+        gate = gate if early == 1 else gate / early
+        return _ACTIVATIONS[layer.activation.value](gate) * up
+
+
+def _clamped_swiglu(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+    """gpt-oss's, whose constants vLLM fixes too."""
+    gate = gate.clamp(max=7)
+    return gate * torch.sigmoid(1.702 * gate) * (up.clamp(-7, 7) + 1)
+
+
+def _rows(biases: torch.Tensor, expert_ids: torch.Tensor) -> torch.Tensor:
+    """Zeros for another rank's expert."""
+    own = biases.index_select(0, expert_ids.clamp(min=0))
+    return own.masked_fill((expert_ids < 0)[:, None], 0)
 
 
 class FloatExpertsMethod(PackedExpertsMethod, UnquantizedFusedMoEMethod):
@@ -195,15 +241,18 @@ class FloatExpertsMethod(PackedExpertsMethod, UnquantizedFusedMoEMethod):
         return False
 
 
-def _refuse_unsupported(layer: Any) -> None:
+def unsupported_features(layer: Any) -> list[str]:
     features = {
         f"the {layer.activation.value} activation": layer.activation.value
-        not in _ACTIVATIONS,
-        "biases": layer.moe_config.has_bias,
+        not in (*_ACTIVATIONS, _CLAMPED),
         "a SwiGLU limit": layer.swiglu_limit is not None,
     }
-    if used := [name for name, in_use in features.items() if in_use]:
+    return [name for name, in_use in features.items() if in_use]
+
+
+def _refuse_unsupported(layer: Any) -> None:
+    if used := unsupported_features(layer):
         raise CheckpointError(
             f"Cannot serve {layer.layer_name}: its experts have {' and '.join(used)}. "
-            f"Gated experts with {', '.join(_ACTIVATIONS)} and no bias are supported."
+            f"Gated experts with {', '.join(_ACTIVATIONS)} or {_CLAMPED} are supported."
         )

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 
@@ -21,6 +22,8 @@ class WeightFormat(ABC):
     """The tensors that every module in this format has, by the end of their names."""
     extra_names: tuple[str, ...] = ()
     """Tensors that a module may have, and that `decode` does not need."""
+    synonyms: ClassVar[Mapping[str, str]] = {}
+    """What other writers call some of `tensor_names`."""
 
     def dtype_of(self, name: str) -> torch.dtype | None:
         """None is the model's. vLLM warns of each tensor that this would not hold."""

@@ -29,6 +29,10 @@ _CONFIGS = {
     **dict.fromkeys(("awq", "auto_awq", "awq_marlin"), "awq:AwqConfig"),
     **dict.fromkeys(("gptq", "auto_gptq", "gptq_marlin"), "gptq:GptqConfig"),
     "compressed-tensors": "compressed:CompressedConfig",
+    "fp8": "fp8:Fp8Config",
+    "modelopt_fp4": "nvfp4:ModelOptConfig",
+    "gpt_oss_mxfp4": "gpt_oss:GptOssConfig",
+    "inc": "auto_round:AutoRoundConfig",
 }
 METHODS = tuple(_CONFIGS)
 taken: list[str] = []
@@ -57,6 +61,8 @@ def _family(config: str) -> list[str]:
 def prepare_worker(vllm_config: VllmConfig) -> None:
     reliance.start("loading", f"{__package__}.loading:patch_loading")
     prepare_gguf_worker(vllm_config)
+    if vllm_config.model_config.hf_config.model_type == "gpt_oss":
+        reliance.start("gpt-oss", f"{__package__}.gpt_oss:patch_loading")
     if vllm_config.quant_config or vllm_config.speculative_config:  # a draft may be
         register_formats()
     # vLLM checks for tensors that never arrived only in unquantized models.
@@ -90,7 +96,11 @@ class SettingsParser(hf_configs.HFConfigParser):
             )
         elif settings := _settings_beside(model, revision):
             fields["quantization_config"] = settings
-        if settings or (fields.get("text_config") or {}).get("quantization_config"):
+        if (
+            settings
+            or (fields.get("text_config") or {}).get("quantization_config")
+            or file_or_path_exists(model, "hf_quant_config.json", revision)
+        ):
             refuse_damaged_files(Path(model))
             register_formats()  # only now, since importing them takes seconds
         return fields, config

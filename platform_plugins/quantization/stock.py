@@ -22,10 +22,17 @@ from platform_plugins.host import host
 from platform_plugins.kernel_choice import log_choice
 from platform_plugins.options import options_of
 from platform_plugins.quantization.embedding import PackedEmbeddingMethod
-from platform_plugins.quantization.experts import DOWN, GATE, UP, PackedExpertsMethod
+from platform_plugins.quantization.experts import (
+    DOWN,
+    GATE,
+    UP,
+    PackedExpertsMethod,
+    unsupported_features,
+)
 from platform_plugins.quantization.format import WeightFormat
 from platform_plugins.quantization.integers import IntegerFormat
 from platform_plugins.quantization.linear import PackedLinearMethod
+from platform_plugins.quantization.small_floats import SmallFloatFormat
 
 
 def closing_holes() -> bool:
@@ -34,18 +41,33 @@ def closing_holes() -> bool:
     return "gemm" in reductions and not vllm.envs.VLLM_BATCH_INVARIANT
 
 
-def why_not_stock(layer: Any, weight_format: IntegerFormat) -> str | None:
+def asks_for_ours() -> bool:
+    requested = options_of(get_current_vllm_config()).gemm_kernel
+    return requested in [kernel.name for kernel in host().hardware().quantized_gemms]
+
+
+def why_not_stock(
+    layer: Any, weight_format: IntegerFormat | SmallFloatFormat
+) -> str | None:
     config = get_current_vllm_config()
     if not host().has_stock_gemms:
         return "vLLM has no kernels for this hardware"
-    requested = options_of(config).gemm_kernel
-    if requested in [kernel.name for kernel in host().hardware().quantized_gemms]:
+    if asks_for_ours():
         return "--gemm-kernel asks for ours"
     if config.model_config.dtype == torch.float32:
         return "vLLM's kernels do not take float32"
     is_head = isinstance(layer, VocabParallelEmbedding)
     if is_head and "logits" in host().reductions(config):
         return "vLLM's kernels give no float32 logits"
+    if isinstance(weight_format, SmallFloatFormat):
+        # What our experts lack, or a flag asks for, may work in vLLM's emulation.
+        kernels = config.kernel_config
+        if isinstance(layer, RoutedExperts):
+            is_vllms = unsupported_features(layer) or kernels.moe_backend != "auto"
+        else:
+            is_vllms = kernels.linear_backend != "auto"
+        name = weight_format.encoding.name
+        return None if is_vllms else host().why_not_stock_floats(name)
     if is_head or not closing_holes():  # a head has no sizes yet
         return None
     if isinstance(layer, RoutedExperts):
@@ -67,6 +89,8 @@ def why_not_stock(layer: Any, weight_format: IntegerFormat) -> str | None:
 def packed_method(layer: Any, formats: Sequence[WeightFormat], why: str) -> Any:
     """Our method for the layer. `formats` has one entry, or one for each shard."""
     log_choice("quantized layers", "our kernels", why)
+    if isinstance(formats[0], SmallFloatFormat):
+        log_choice("their activations", "the model's dtype", "we quantize only weights")
     if isinstance(layer, RoutedExperts):
         each = list(formats) * (3 // len(formats))
         by_shard = dict(zip((GATE, UP, DOWN), each, strict=True))

@@ -12,16 +12,17 @@ from ascend_plugin.gemm.conversion import convert
 from platform_plugins.kernels.quantized.dequantize import (
     ENCODINGS,
     FLOAT_TYPES,
+    GGUF_TYPES,
     dequantize,
 )
 from platform_plugins.kernels.quantized.samples import random_weight
-from platform_plugins.kernels.quantized.weight import INT4, INT8, PackedWeight
+from platform_plugins.kernels.quantized.weight import PackedWeight
 from tests.support.gguf_models import GgufFiles, dequantized_model
 from tests.support.models import SMOLLM2
 from tests.support.npu import counts
 
 NPU = torch.device("npu", 0)
-TYPES = [n for n, e in ENCODINGS.items() if e not in (INT4, INT8, *FLOAT_TYPES)]
+TYPES = [e.name for e in GGUF_TYPES if e not in FLOAT_TYPES]
 
 
 def exact_values(weight):

@@ -48,7 +48,7 @@ def assert_passes(case, dtype=torch.float16):
 
 
 def is_slow(case):
-    repeats_another = case.encoding not in ("int4", "int8", "F16", "MXFP4", *FUSED_GGUF)
+    repeats_another = case.encoding not in ("int4", "int8", "F16", "TQ2_0", *FUSED_GGUF)
     is_large = case.num_tokens > 16 or case.in_features > 4096
     return repeats_another or (is_large and case.name not in QUICK_AND_LARGE)
 
@@ -119,7 +119,7 @@ def test_repacking_is_exact_and_compact(name, monkeypatch):
 
 @pytest.mark.parametrize(
     "name",
-    ["MXFP4", "experts, MXFP4, decode", "experts, MXFP4, batch", "lookup, MXFP4"],
+    ["TQ2_0", "experts, TQ2_0, decode", "experts, TQ2_0, batch", "lookup, TQ2_0"],
 )
 def test_a_rare_type_goes_a_tile_at_a_time(name, monkeypatch):
     monkeypatch.setattr(unfused, "TILE_WEIGHTS", 1024)

@@ -9,11 +9,15 @@ import numpy as np
 import pytest
 import torch
 
-from platform_plugins.kernels.quantized.dequantize import ENCODINGS, dequantize
+from platform_plugins.kernels.quantized.dequantize import (
+    ENCODINGS,
+    GGUF_TYPES,
+    dequantize,
+)
 from platform_plugins.kernels.quantized.samples import random_weight
 from platform_plugins.kernels.quantized.weight import INT4, INT8, PackedWeight
 
-GGUF_TYPES = [name for name in ENCODINGS if name not in ("int4", "int8")]
+GGUF_NAMES = [encoding.name for encoding in GGUF_TYPES]
 
 
 def oracle(weight):
@@ -22,7 +26,7 @@ def oracle(weight):
     return torch.from_numpy(gguf.quants.dequantize(data, kind))
 
 
-@pytest.mark.parametrize("name", GGUF_TYPES)
+@pytest.mark.parametrize("name", GGUF_NAMES)
 def test_equals_gguf_to_the_bit(name):
     encoding = ENCODINGS[name]
     sizes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]]
@@ -33,7 +37,7 @@ def test_equals_gguf_to_the_bit(name):
         assert torch.equal(dequantize(part), oracle(part))
 
 
-@pytest.mark.parametrize("name", [name for name in GGUF_TYPES if name != "MXFP4"])
+@pytest.mark.parametrize("name", [name for name in GGUF_NAMES if name != "MXFP4"])
 def test_negative_tiny_and_broken_scales_equal_gguf_too(name):
     weight = random_weight(name, 512, 256, seed=0)
     generator = torch.Generator().manual_seed(0)

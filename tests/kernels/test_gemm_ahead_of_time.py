@@ -63,9 +63,16 @@ def test_the_costliest_encodings(architecture):
 
 
 @pytest.mark.full
+@pytest.mark.parametrize("name", ["fp8", "nvfp4", "MXFP4"])
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_90", "gfx1030", "gfx1100"])
+def test_small_floats(architecture, name):
+    check(architecture, name, torch.float16, [1, PREFILL], scale_dtype=torch.float32)
+
+
+@pytest.mark.full
 @pytest.mark.parametrize("architecture", ["sm_86", "sm_90", "gfx1100"])
 def test_plain_floats(architecture):
-    check(architecture, "MXFP4", torch.float16, [1])
+    check(architecture, "TQ2_0", torch.float16, [1])
     check(architecture, "F32", torch.float16, [PREFILL])
 
 

@@ -84,7 +84,7 @@ def test_options_and_answers_with_two_workers(checkpoints, parallel):
     ("architecture", "flags", "named"),
     [
         ("mamba2", (), "state-space layers other than"),
-        ("llama", ("--quantization", "fp8"), "fp8 quantization"),
+        ("llama", ("--quantization", "experts_int8"), "experts_int8 quantization"),
         ("llama", ("--kv-cache-dtype", "fp8"), "kv_cache_dtype not supported"),
         ("llama", ("--attention-backend", "FLASH_ATTN"), "Use one of: NATIVE_PAGED"),
         ("llama", ("--kv-cache-memory-bytes", 2**50), "GiB of memory free"),

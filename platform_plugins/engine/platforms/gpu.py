@@ -73,6 +73,11 @@ class GpuPlatform(PluginPlatform):
         return None
 
     @classmethod
+    def why_not_stock_floats(cls, encoding: str) -> str | None:
+        is_lacking = encoding in cls.chip().lacks
+        return f"vLLM has no kernel for {encoding} on this chip" if is_lacking else None
+
+    @classmethod
     def sums_in_fp32(cls, kernel: str) -> bool | None:
         if cls.chip().is_narrow(kernel):
             return False

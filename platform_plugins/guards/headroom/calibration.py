@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from platform_plugins.guards.tracing import Kind, Layer
+from platform_plugins.guards.held_model import HeldModel
+from platform_plugins.guards.tracing import Call, Kind, Layer, record
 from platform_plugins.mixing import replaced
 
 # The largest activations come at the first token and at delimiters. Whatever this
@@ -18,6 +19,16 @@ TEXT = (
     "Q: ¿Dónde está la estación? 今天天气很好。\nA: Turn left; it's 10% further!"
 )
 MAX_TOKENS = 96
+
+
+def record_pass(
+    model: HeldModel, tokens: Sequence[int]
+) -> tuple[list[Call], torch.Tensor | None]:
+    with (
+        uncached_attention(model.module, model.layers),
+        record(model.layers, lambda: len(tokens)) as calls,
+    ):
+        return calls, model.forward(tokens)
 
 
 @contextmanager

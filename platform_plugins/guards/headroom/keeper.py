@@ -6,14 +6,13 @@ from typing import Any
 
 import torch
 
-from platform_plugins.guards.headroom import folding, planning
-from platform_plugins.guards.headroom.calibration import uncached_attention
+from platform_plugins.guards.headroom import calibration, folding, planning
 from platform_plugins.guards.headroom.peaks import Peak, first_bad, merge, profile
 from platform_plugins.guards.headroom.planning import NoHeadroom
 from platform_plugins.guards.headroom.rescaling import LinearRescaler, rescalers
 from platform_plugins.guards.headroom.structure import STREAM, Plan, read_structure
 from platform_plugins.guards.held_model import HeldModel, gather
-from platform_plugins.guards.tracing import Call, record
+from platform_plugins.guards.tracing import Call
 from platform_plugins.log import get_logger
 from platform_plugins.spelling import suggest
 
@@ -48,7 +47,7 @@ class Headroom:
         """Of the calibration input, once a plan is in effect."""
         self.baked: list[object] = []
         """What compiled code and captured graphs hold of the plan."""
-        calls, hidden_states = self._record(tokens)
+        calls, hidden_states = calibration.record_pass(self._model, tokens)
         self.structure = read_structure(
             calls, model.hidden_size, model.is_last_stage, move_cache
         )
@@ -119,7 +118,7 @@ class Headroom:
         return any(any(ranks) for ranks in gather(here))
 
     def run(self, tokens: Sequence[int]) -> Run:
-        return self._summarize(*self._record(tokens))
+        return self._summarize(*calibration.record_pass(self._model, tokens))
 
     def _try(self, plan: Plan) -> Run:
         for site in plan:
@@ -147,14 +146,6 @@ class Headroom:
                 "its structure is not one that headroom knows"
             )
         self.highest = max(found.peaks, key=lambda peak: peak.value)
-
-    def _record(self, tokens: Sequence[int]) -> tuple[list[Call], torch.Tensor | None]:
-        layers = self._model.layers
-        with (
-            uncached_attention(self._model.module, layers),
-            record(layers, lambda: len(tokens)) as calls,
-        ):
-            return calls, self._model.forward(tokens)
 
     def _summarize(self, calls: list[Call], hidden_states: Any) -> Run:
         peaks, rows = profile(calls, self.structure, self.plan)

@@ -15,7 +15,7 @@ from vllm.config import VllmConfig
 from vllm.tokenizers import cached_tokenizer_from_config
 
 from platform_plugins.guards.base import WorkerPart
-from platform_plugins.guards.headroom import RESCALED, calibration
+from platform_plugins.guards.headroom import RESCALED, calibration, float8_cache
 from platform_plugins.guards.headroom.keeper import Headroom
 from platform_plugins.guards.headroom.obstacles import barred_sites, why_skipped
 from platform_plugins.guards.headroom.peaks import Peak
@@ -33,6 +33,8 @@ class HeadroomWorker(WorkerPart):
     planned: Plan = {}
     """At load, even if only observed."""
     _lifted: Plan | None = None
+    _cache_scales: float8_cache.Scales = {}
+    _scales_are_lifted = False
 
     def loaded(self) -> None:
         self._model = HeldModel.of(self.owner)
@@ -40,7 +42,33 @@ class HeadroomWorker(WorkerPart):
             self.obstacle = why_skipped(self.config)
             if not self.obstacle:
                 self._plan_at_load()
+        if self.config.cache_config.cache_dtype in float8_cache.CACHE_DTYPES:
+            self._scale_cache()
         self._model.step_cache.build_for(self._constants())
+
+    def _scale_cache(self) -> None:
+        if why := why_skipped(self.config):
+            logger.info("Headroom does not check the float8 cache: %s.", why)
+            return
+        try:
+            tokens = calibration_tokens(self.config)
+            scales = float8_cache.fitted(
+                calibration.record_pass(self._model, tokens)[0]
+            )
+        except Exception:
+            logger.exception("Headroom could not check the float8 cache.")
+            return
+        if scales:
+            logger.warning(
+                "Headroom %s the float8 cache scales of up to %d, in %d layers.",
+                "gives" if self.options.enforcing else "would give",
+                max(scales.values()),
+                len({layer for layer, _ in scales}),
+            )
+            self.team.count(RESCALED, "calibration", len(scales))
+        if self.options.enforcing:
+            self._cache_scales = scales
+            float8_cache.put(scales)
 
     def _plan_at_load(self) -> None:
         factors = self.options.headroom_factors
@@ -121,10 +149,14 @@ class HeadroomWorker(WorkerPart):
 
     @torch.inference_mode()
     def before_weights_change(self) -> None:
+        self._scales_are_lifted = True  # a reload sets them to 1.0 again
         if self.keeper is not None and self.keeper.plan:
             self._lifted = self.keeper.restore()
 
     def before_step(self, step: Any) -> None:
+        if self._scales_are_lifted and step.total_num_scheduled_tokens:
+            float8_cache.put(self._cache_scales)
+            self._scales_are_lifted = False
         if self._lifted is not None and step.total_num_scheduled_tokens:
             for _ in self.settle():
                 pass

@@ -53,7 +53,7 @@ def unfit_parameters(model: torch.nn.Module) -> list[str]:
         and (
             "weight" in leaf
             or "scale" in leaf
-            or leaf == "bias"
+            or leaf in ("bias", "w13_bias", "w2_bias")
             or epsilon_name(module)
         )
     }

@@ -22,7 +22,7 @@ class Case:
     out_features: int = 80
     in_features: int = 512
     group_size: int | None = 128
-    """For int4 and int8; None is one group to a row."""
+    """For int4, int8 and fp8; None is one group to a row."""
     symmetric: bool = False
     scale_dtype: torch.dtype = torch.float16
     num_experts: int | None = None
@@ -34,9 +34,10 @@ class Case:
     dtypes: tuple[torch.dtype, ...] = _HALVES
 
 
-_GGUF = [name for name in ENCODINGS if name not in ("int4", "int8")]
+_OTHERS = [name for name in ENCODINGS if name not in ("int4", "int8")]
 _COMMON = ("Q4_0", "Q8_0", "Q4_K", "Q6_K")
-_RARE = "MXFP4"
+_FLOATS = ("fp8", "nvfp4", "MXFP4")
+_RARE = "TQ2_0"
 
 CASES = (
     Case("a single token", num_tokens=1, dtypes=_EVERY_DTYPE),
@@ -77,8 +78,15 @@ CASES = (
     Case("lookup", "int4", 5, 37, 1152, 64, lookup=True, dtypes=_EVERY_DTYPE),
     Case("lookup of nothing", num_tokens=0, lookup=True, dtypes=_HALF),
     *(Case(f"lookup, {name}", name, lookup=True) for name in ("F16", "Q6_K", _RARE)),
-    *(Case(name, name, in_features=768, bias=True) for name in _GGUF),
+    *(Case(name, name, in_features=768, bias=True) for name in _OTHERS),
     *(Case(f"{name} prefill", name, 150, dtypes=_HALF) for name in _COMMON),
+    *(Case(f"{name} ragged prefill", name, 67, 131, 576, 64) for name in _FLOATS),
+    *(
+        Case(f"experts, {name}", name, 9, num_experts=6, dtypes=_HALF)
+        for name in _FLOATS
+    ),
+    *(Case(f"lookup, {name}", name, lookup=True, dtypes=_HALF) for name in _FLOATS),
+    Case("fp8 per channel", "fp8", 20, group_size=None, scale_dtype=torch.float32),
     Case("Q5_0 ragged", "Q5_0", 5, 37, 576),
     Case("Q5_K in float32", "Q5_K", dtypes=(torch.float32,)),
 )

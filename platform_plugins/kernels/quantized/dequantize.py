@@ -6,26 +6,42 @@ from platform_plugins.kernels.quantized.code_book_types import (
     CODE_BOOK_TYPES,
     code_book,
 )
-from platform_plugins.kernels.quantized.fields import bit_fields, read_as
-from platform_plugins.kernels.quantized.scalar_types import SCALAR_TYPES
-from platform_plugins.kernels.quantized.weight import INT4, INT8, Encoding, PackedWeight
+from platform_plugins.kernels.quantized.fields import (
+    bit_fields,
+    read_as,
+    scale_groups,
+    table,
+)
+from platform_plugins.kernels.quantized.scalar_types import FP4_LEVELS, SCALAR_TYPES
+from platform_plugins.kernels.quantized.weight import (
+    FP8,
+    INT4,
+    INT8,
+    NVFP4,
+    Encoding,
+    PackedWeight,
+)
 
 FLOAT_TYPES = {
     Encoding("F32", 1, 4): torch.float32,
     Encoding("F16", 1, 2): torch.float16,
     Encoding("BF16", 1, 2): torch.bfloat16,
 }
+GGUF_TYPES = (*FLOAT_TYPES, *SCALAR_TYPES, *CODE_BOOK_TYPES)
 ENCODINGS: dict[str, Encoding] = {
-    encoding.name: encoding
-    for encoding in (INT4, INT8, *FLOAT_TYPES, *SCALAR_TYPES, *CODE_BOOK_TYPES)
+    encoding.name: encoding for encoding in (INT4, INT8, FP8, NVFP4, *GGUF_TYPES)
 }
+# By table, since most cards cannot convert a float8.
+_FP8_LEVELS = tuple(
+    torch.arange(256, device="cpu").byte().view(torch.float8_e4m3fn).float().tolist()
+)
 
 
 def dequantize(weight: PackedWeight) -> torch.Tensor:
     """float32 [out_features, in_features], after [num_experts] if it has them.
 
-    Columns stay in their stored order. The first call for an IQ type or MXFP4 copies a
-    table to the device; after that a graph can capture it.
+    Columns stay in their stored order. The first call for an IQ type or small floats
+    copies a table to the device; after that a graph can capture it.
     """
     encoding = weight.encoding
     shape = (*weight.data.shape[:-1], weight.in_features)
@@ -33,6 +49,8 @@ def dequantize(weight: PackedWeight) -> torch.Tensor:
         return weight.data.new_empty(shape, dtype=torch.float32)
     if encoding in (INT4, INT8):
         return _dequantize_integers(weight)
+    if encoding in (FP8, NVFP4):
+        return _dequantize_small_floats(weight)
     if encoding in FLOAT_TYPES:
         return read_as(weight.data, FLOAT_TYPES[encoding]).float()
     blocks = weight.data.reshape(-1, encoding.block_bytes)
@@ -52,6 +70,18 @@ def _dequantize_integers(weight: PackedWeight) -> torch.Tensor:
     groups -= middle if weight.zeros is None else weight.zeros.float().unsqueeze(-1)
     groups *= weight.scales.float().unsqueeze(-1)
     return groups.flatten(-2)
+
+
+def _dequantize_small_floats(weight: PackedWeight) -> torch.Tensor:
+    assert weight.scales is not None
+    data, scales = weight.data, weight.scales.float()
+    float8 = table(_FP8_LEVELS, data.device)
+    if weight.encoding == FP8:
+        return scale_groups(float8[data.int()], scales)
+    blocks = data.unflatten(-1, (-1, NVFP4.block_bytes))
+    codes = bit_fields(blocks[..., 1:], 4).flatten(-2)
+    values = table(FP4_LEVELS, data.device)[codes.int()]
+    return scale_groups(values, float8[blocks[..., 0].int()] * scales)
 
 
 def unpacks_on(device: torch.device) -> torch.device:

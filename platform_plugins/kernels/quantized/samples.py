@@ -3,7 +3,13 @@
 import torch
 
 from platform_plugins.kernels.quantized.dequantize import ENCODINGS, FLOAT_TYPES
-from platform_plugins.kernels.quantized.weight import INT4, INT8, PackedWeight
+from platform_plugins.kernels.quantized.weight import (
+    FP8,
+    INT4,
+    INT8,
+    NVFP4,
+    PackedWeight,
+)
 
 _TYPICAL_WEIGHT = 0.04
 
@@ -45,12 +51,13 @@ def random_weight(
     num_experts: int | None = None,
     scale_dtype: torch.dtype = torch.float16,
 ) -> PackedWeight:
-    """On the CPU. `group_size` (None is one group to a row), `symmetric` and
-    `scale_dtype` apply to int4 and int8 only."""
+    """On the CPU. `group_size` (None is one group to a row) and `scale_dtype` apply
+    to int4, int8 and fp8, and `symmetric` to the first two."""
     encoding = ENCODINGS[encoding_name]
     integers = encoding in (INT4, INT8)
     group_size = group_size or in_features
-    if in_features % encoding.block_weights or (integers and in_features % group_size):
+    unit = group_size if integers or encoding == FP8 else 1
+    if in_features % encoding.block_weights or in_features % unit:
         raise ValueError(
             f"{in_features} columns would split a group of {encoding_name}"
         )
@@ -78,6 +85,16 @@ def random_weight(
         scales = around(3 * _TYPICAL_WEIGHT / levels, num_groups).to(scale_dtype)
         zeros = None if symmetric else whole(0, levels, num_groups)
         return PackedWeight(encoding, blocks.flatten(-2), scales, zeros)
+
+    if encoding == FP8:
+        # Every exponent occurs, and no NaN.
+        codes = torch.where(blocks & 127 == 127, 0, blocks).flatten(-2)
+        scales = around(_TYPICAL_WEIGHT / 100, in_features // group_size)
+        return PackedWeight(encoding, codes, scales.to(scale_dtype))
+    if encoding == NVFP4:
+        blocks[..., 0] = whole(0, 127, num_blocks)
+        scales = around(_TYPICAL_WEIGHT / 300, 1)
+        return PackedWeight(encoding, blocks.flatten(-2), scales)
 
     def halves(value: float) -> torch.Tensor:
         return around(value, num_blocks).half().unsqueeze(-1).view(torch.uint8)

@@ -18,7 +18,7 @@ from platform_plugins.kernels.quantized.fields import (
 from platform_plugins.kernels.quantized.weight import Encoding
 
 IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
-_FP4_LEVELS = (0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6)
+FP4_LEVELS = (0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6)
 _POWERS_OF_TWO = tuple(2.0 ** (exponent - 127) for exponent in range(255))
 
 
@@ -155,7 +155,7 @@ def _tq2_0(b: torch.Tensor) -> Factors:
 
 def _mxfp4(b: torch.Tensor) -> Factors:
     scale = table((*_POWERS_OF_TWO, torch.nan), b.device)[b[:, :1].int()]
-    return Factors(bit_fields(b[:, 1:], 4, 16), scale, levels=_FP4_LEVELS)
+    return Factors(bit_fields(b[:, 1:], 4, 16), scale, levels=FP4_LEVELS)
 
 
 SCALAR_TYPES: dict[Encoding, Callable[[torch.Tensor], Factors]] = {

@@ -21,6 +21,11 @@ class Encoding:
 # INT4 keeps an even column in a byte's low half, and the next one in its high half.
 INT4 = Encoding("int4", 2, 1)
 INT8 = Encoding("int8", 1, 1)
+# E4M3 floats: weight[n, k] = float8[n, k] * scales[n, g]
+FP8 = Encoding("fp8", 1, 1)
+# An E4M3 factor, then sixteen E2M1 floats ordered as INT4 is. A row has one scale.
+# In both, whoever builds the weight moves a NaN into `scales`, where kernels see it.
+NVFP4 = Encoding("nvfp4", 16, 9)
 # Every other encoding is a GGUF type under GGUF's name ("Q4_0", "Q6_K", "IQ4_XS"). Its
 # rows are the file's bytes, with the scales inside each block.
 

@@ -160,6 +160,8 @@ def _count_splits(
 
 def _scaling_type(dtype: torch.dtype, layout: Layout, is_nvidia: bool) -> tl.dtype:
     """The activations' type, where the chip computes in it and the integers fit it."""
+    if layout.exponent_bits:  # their scales can lie below float16's range
+        return tl.float32
     if dtype == torch.float16:
         return tl.float16
     fits = layout.low_bits < 8 and not layout.has_codebook

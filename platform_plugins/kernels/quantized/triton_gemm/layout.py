@@ -12,7 +12,8 @@ low, high   [K / span, N, 4]: the integers' low and high bits; span = 128 / bits
 scales      [groups / fields in a word, N]: a scale, and in the word's upper half any
             offset or zero point.
 details     Likewise: the small integers by which a K type multiplies the scale and
-            offset of its 256 weights, or the zero point of a float32 scale.
+            offset of its 256 weights, NVFP4's float8 factors, or the zero point of a
+            float32 scale.
 """
 
 from dataclasses import dataclass
@@ -39,14 +40,19 @@ class Layout:
     scales_are_bfloat16: bool = False
     has_codebook: bool = False
     """The integers index IQ4_NL's sixteen levels."""
+    exponent_bits: int = 0
+    """If any, the integers are the bits of floats, and so are the multipliers."""
 
     @property
     def is_nibbles(self) -> bool:
-        return self.low_bits == 4 and not (self.high_bits or self.has_codebook)
+        is_more = self.high_bits or self.has_codebook or self.exponent_bits
+        return self.low_bits == 4 and not is_more
 
     @property
     def scale_group(self) -> int:
-        return SUPER_BLOCK if self.multiplier_bits else self.group_size
+        if not self.multiplier_bits:
+            return self.group_size
+        return WHOLE_ROW if self.exponent_bits else SUPER_BLOCK
 
     @property
     def scale_field_bits(self) -> int:

@@ -12,7 +12,7 @@ from platform_plugins.kernels.quantized.triton_gemm.layout import (
     Parts,
     pack,
 )
-from platform_plugins.kernels.quantized.weight import INT4, PackedWeight
+from platform_plugins.kernels.quantized.weight import FP8, INT4, NVFP4, PackedWeight
 
 # Unpacking takes about ten bytes for each weight, so it goes this many at a time.
 _CHUNK_WEIGHTS = 2**24
@@ -26,6 +26,8 @@ def layout_of(weight: PackedWeight) -> Layout | None:
         return PLAIN
     if weight.scales is None:
         return _GGUF.get(weight.encoding.name)
+    if weight.encoding == NVFP4:
+        return _NVFP4
     per_channel = weight.scales.shape[-1] == 1
     group_size = WHOLE_ROW if per_channel else weight.group_size & -weight.group_size
     if group_size < _MIN_GROUP or weight.scales.dtype not in _SCALE_TYPES:
@@ -38,6 +40,7 @@ def layout_of(weight: PackedWeight) -> Layout | None:
         has_zeros=weight.zeros is not None,
         scale_bits=8 * weight.scales.itemsize,
         scales_are_bfloat16=weight.scales.dtype == torch.bfloat16,
+        exponent_bits=4 if weight.encoding == FP8 else 0,
     )
 
 
@@ -71,6 +74,9 @@ def _take_apart(weight: PackedWeight, layout: Layout) -> Parts:
         scales = _bits(scales)
         if zeros is not None:
             scales, zeros = scales | zeros.int() << 16, None
+    if weight.encoding == NVFP4:
+        blocks = weight.data.unflatten(-1, (-1, NVFP4.block_bytes))
+        return Parts(bit_fields(blocks[..., 1:], 4).flatten(-2), scales, blocks[..., 0])
     # A group of 96 becomes three of 32.
     repeats = max(1, weight.group_size // layout.group_size)
     return Parts(
@@ -83,7 +89,8 @@ def _take_apart(weight: PackedWeight, layout: Layout) -> Parts:
 def _gguf_parts(weight: PackedWeight, layout: Layout) -> Parts:
     blocks = weight.data.reshape(-1, weight.encoding.block_bytes)
     factors, height = SCALAR_TYPES[weight.encoding](blocks), weight.out_features
-    scales, details = _bits(factors.scale), None
+    scale = factors.scale.bfloat16() if layout.scales_are_bfloat16 else factors.scale
+    scales, details = _bits(scale), None
     if factors.offset is not None:
         scales |= _bits(factors.offset) << 16
     if factors.steps is not None:
@@ -100,6 +107,7 @@ def _bits(halves: torch.Tensor) -> torch.Tensor:
     return halves.view(torch.int16).int() & 0xFFFF
 
 
+_NVFP4 = Layout(4, 0, 16, multiplier_bits=8, scale_bits=32, exponent_bits=2)
 _GGUF = {
     "Q4_0": Layout(4, zero=8),
     "Q4_1": Layout(4, has_offsets=True),
@@ -113,4 +121,5 @@ _GGUF = {
     "Q6_K": Layout(4, 2, 16, zero=32, multiplier_bits=8),
     "IQ4_NL": Layout(4, zero=128, has_codebook=True),
     "IQ4_XS": Layout(4, zero=128, multiplier_bits=8, has_codebook=True),
+    "MXFP4": Layout(4, scales_are_bfloat16=True, exponent_bits=2),
 }

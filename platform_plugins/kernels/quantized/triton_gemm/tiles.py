@@ -97,7 +97,10 @@ def _dequantize(plane, row, column, N, K, TILE: tl.constexpr):
     if CENTRED:
         offsets += MIDDLE * scales
 
-    if LAYOUT.is_nibbles and TILE.math != tl.bfloat16:
+    if LAYOUT.exponent_bits:
+        weights = _small_floats(low, LAYOUT.low_bits, LAYOUT.exponent_bits, TILE)
+        weights = weights.reshape(TILE.rows, TILE.columns).to(TILE.math)
+    elif LAYOUT.is_nibbles and TILE.math != tl.bfloat16:
         # A float16's mantissa spans two nibbles, so the odd ones need no shift.
         even, _ = (
             low.reshape(TILE.rows, TILE.columns // 16, 2, 4).permute(0, 1, 3, 2).split()
@@ -145,6 +148,21 @@ def _less_zeros(
     else:
         values -= BASE + ZERO
     return values
+
+
+@triton.jit
+def _small_floats(
+    pairs, BITS: tl.constexpr, EXPONENT_BITS: tl.constexpr, TILE: tl.constexpr
+):
+    """The float at bit 0 of each half, as an exact float16.
+
+    With its mantissa where float16's begins, only the exponent's bias is off.
+    """
+    SIGN: tl.constexpr = 1 << (BITS - 1)
+    signs = (pairs & SIGN * _BOTH_HALVES) << (16 - BITS)
+    sizes = (pairs & (SIGN - 1) * _BOTH_HALVES) << (11 - BITS + EXPONENT_BITS)
+    REBIAS: tl.constexpr = 1 << (16 - (1 << (EXPONENT_BITS - 1)))
+    return _halves(signs | sizes, tl.float16, TILE) * REBIAS
 
 
 @triton.jit
@@ -214,9 +232,13 @@ def _multipliers(plane, row, column, N, K, TILE: tl.constexpr):
     SPAN: tl.constexpr = LAYOUT.group_size * 32 // LAYOUT.detail_bits
     words, _ = _fields(plane, row, column, N, K, 32, SPAN, TILE)
     pairs = _shifted(words, 16 // BITS, BITS, False)
-    base = tl.full(pairs.shape, 0x6400 * _BOTH_HALVES, tl.int32)
-    pairs = _insert(pairs, ((1 << BITS) - 1) * _BOTH_HALVES, base, TILE)
-    values = _halves(pairs, tl.float16, TILE) - (1024 if LAYOUT.has_offsets else 1152)
+    if LAYOUT.exponent_bits:
+        values = _small_floats(pairs, 8, 4, TILE)
+    else:
+        base = tl.full(pairs.shape, 0x6400 * _BOTH_HALVES, tl.int32)
+        pairs = _insert(pairs, ((1 << BITS) - 1) * _BOTH_HALVES, base, TILE)
+        values = _halves(pairs, tl.float16, TILE)
+        values -= 1024 if LAYOUT.has_offsets else 1152
     return values.permute(0, 1, 3, 2).reshape(TILE.rows, words.shape[1] * 32 // BITS)
 
 

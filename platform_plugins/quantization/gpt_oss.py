@@ -1,0 +1,87 @@
+"""gpt-oss, whose experts vLLM serves only in bfloat16, and only with Triton."""
+
+import re
+from collections.abc import Iterable, Iterator
+from functools import cache
+from typing import Any
+
+import torch
+from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.quantization.mxfp4 import GptOssMxfp4Config
+
+from platform_plugins.host import host
+from platform_plugins.mixing import Stock, patch
+from platform_plugins.quantization.experts import DOWN, GATE, UP, PackedExpertsMethod
+from platform_plugins.quantization.mxfp4 import Mxfp4Format
+from platform_plugins.quantization.stock import (
+    asks_for_ours,
+    packed_method,
+    why_not_stock,
+)
+
+Weights = Iterable[tuple[str, torch.Tensor]]
+
+_ALL_EXPERTS = re.compile(r"(.*\.experts)\.(w13|w2)_(weight|weight_scale|bias)")
+
+
+class GptOssConfig(GptOssMxfp4Config):
+    @classmethod
+    def get_min_capability(cls) -> int:
+        return 75
+
+    @classmethod
+    def get_supported_act_dtypes(cls) -> list[torch.dtype]:
+        return [torch.bfloat16, torch.float16, torch.float32]
+
+    def get_quant_method(self, layer: Any, prefix: str) -> Any:
+        if isinstance(layer, RoutedExperts) and (why := _why_ours(layer)):
+            return packed_method(layer, [Mxfp4Format()], why)
+        return super().get_quant_method(layer, prefix)
+
+
+def _why_ours(layer: Any) -> str | None:
+    if host().has_stock_gemms:
+        if get_current_vllm_config().model_config.dtype != torch.bfloat16:
+            return "vLLM's kernels for MXFP4 experts need bfloat16"
+        # It has Triton kernels for these experts where it lacks the dense ones.
+        if host().chip().bfloat16 and not asks_for_ours():
+            return None
+    return why_not_stock(layer, Mxfp4Format())
+
+
+@cache
+def patch_loading() -> None:
+    """The model copies its experts into parameters, passing over their loaders."""
+    from vllm.model_executor.models.gpt_oss import GptOssModel
+
+    @patch(GptOssModel, "load_weights")
+    def _(stock: Stock, self: Any, weights: Weights) -> Any:
+        ours: set[str] = set()
+        return stock(self, _without_our_experts(self, weights, ours)) | ours
+
+
+def _without_our_experts(
+    model: Any, weights: Weights, loaded: set[str]
+) -> Iterator[Any]:
+    modules = dict(model.named_modules())
+    for name, tensor in weights:
+        match = _ALL_EXPERTS.fullmatch(name)
+        layer = match and modules.get(f"{match[1]}.routed_experts")
+        if match and layer and isinstance(layer.quant_method, PackedExpertsMethod):
+            _load(layer, match[2], match[3], tensor)
+            loaded.add(f"{match[1]}.routed_experts.{match[2]}_{match[3]}")
+        else:
+            yield name, tensor
+
+
+def _load(layer: Any, side: str, leaf: str, experts: torch.Tensor) -> None:
+    if leaf == "weight" and experts.dtype == torch.uint8:
+        leaf, experts = "weight_packed", experts.flatten(2)
+    elif leaf == "weight":
+        experts = experts.mT
+    param = getattr(layer, f"{side}_{leaf}")
+    for expert, rows in enumerate(experts):
+        shards = {DOWN: rows} if side == "w2" else {GATE: rows[0::2], UP: rows[1::2]}
+        for shard, tensor in shards.items():
+            param.weight_loader(param, tensor, leaf, shard, expert)
