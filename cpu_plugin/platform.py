@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import Platform
 
+from platform_plugins import reliance
 from platform_plugins.engine.platforms.tritonless import TritonlessPlatform
 from platform_plugins.kernel_choice import log_choice
 
@@ -41,6 +42,7 @@ class CpuPluginPlatform(TritonlessPlatform, CpuPlatform):
 
         super().prepare_worker(vllm_config)
         register_dense_gemms(vllm_config)
+        reliance.start("cpu/routing", "cpu_plugin.routing:apply_routing_biases")
         if not vllm_config.compilation_config.mode:  # torch.compile fuses them itself
             register_layers()
 

@@ -90,6 +90,10 @@ class PackedExpertsMethod(FusedMoEMethodBase):
         expert_id: int,
         return_success: bool = False,
     ) -> bool:
+        if loaded_weight.ndim == 3:  # Llama 4 hands over all of this rank's at once
+            for each, weight in enumerate(loaded_weight, expert_id):
+                self._load(layer, name, param, weight, weight_name, shard_id, each)
+            return True
         local_id = layer.expert_map_manager.map_global_to_local(expert_id)
         if local_id == -1:  # expert parallel gave it to another rank
             return False

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from vllm.config import get_current_vllm_config_or_none
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.quantization.auto_gptq import AutoGPTQConfig
@@ -19,7 +20,11 @@ from vllm.model_executor.models.utils import WeightsMapper
 from platform_plugins.host import host
 from platform_plugins.kernels.quantized.weight import PackedWeight
 from platform_plugins.quantization.experts import projection_names
-from platform_plugins.quantization.format import FloatFormat, WeightFormat
+from platform_plugins.quantization.format import (
+    CheckpointError,
+    FloatFormat,
+    WeightFormat,
+)
 from platform_plugins.quantization.integers import IntegerFormat
 from platform_plugins.quantization.settings import normalize
 from platform_plugins.quantization.stock import (
@@ -113,6 +118,7 @@ class GptqConfig(AutoGPTQConfig):
         quantized = [f for f in formats if isinstance(f, GptqFormat)]
         if not quantized:
             return unquantized_method(layer)
+        _refuse_reordered(prefix)
         why: str | None
         if self.beyond_vllm:
             why = "vLLM does not read GPTQ with act-order or zero points"
@@ -127,7 +133,9 @@ class GptqConfig(AutoGPTQConfig):
     def _format_of(self, layer: Any, prefix: str, module: str) -> WeightFormat:
         listed = self.modules_in_block_to_quantize
         if isinstance(layer, RoutedExperts):
-            in_checkpoint = is_moe_layer_gptq_quantized(prefix, listed)
+            # vLLM's MiniMax-M2 says "mlp" for its checkpoint's "block_sparse_moe".
+            names = (prefix, prefix.replace(".mlp.", ".block_sparse_moe."))
+            in_checkpoint = any(is_moe_layer_gptq_quantized(n, listed) for n in names)
         else:
             fused = module == prefix and self.packed_modules_mapping
             in_checkpoint = isinstance(layer, ParallelLMHead) or (
@@ -141,6 +149,20 @@ class GptqConfig(AutoGPTQConfig):
         if rule is False or not in_checkpoint:
             return FloatFormat()
         return _format(self.settings | (rule or {}))
+
+
+def _refuse_reordered(prefix: str) -> None:
+    """vLLM reorders these layers' rows as it loads, but only those of plain weights."""
+    config = get_current_vllm_config_or_none()
+    if config is None or config.model_config is None or "vision" in prefix:
+        return
+    layers = {"bloom": "query_key_value", "llama4_text": "qkv_proj"}
+    name = layers.get(config.model_config.hf_text_config.model_type)
+    if name and prefix.endswith(name):
+        raise CheckpointError(
+            f"Cannot serve {prefix}: vLLM cannot reorder the rows of a packed {name}. "
+            "Use a checkpoint that leaves attention unquantized."
+        )
 
 
 def _format(settings: Mapping[str, Any]) -> GptqFormat:

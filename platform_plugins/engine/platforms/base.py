@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from vllm.platforms.interface import Platform
 
+from platform_plugins import reliance
 from platform_plugins.engine.platforms.selection import select
 from platform_plugins.hardware import Hardware
 from platform_plugins.host import Host
@@ -54,6 +55,8 @@ class PluginPlatform(Host, Platform):
             registration.widen_packed_heads()
         if not cls.has_stock_gemms:
             registration.register_float_experts()
+        if vllm_config.model_config.architecture == "Gemma3nForCausalLM":
+            reliance.start("gemma3n", f"{__package__}.gemma3n:add_per_layer_embeddings")
 
     @classmethod
     def sums_in_fp32(cls, kernel: str) -> bool | None:

@@ -1,5 +1,6 @@
 """A platform with no Triton, which runs vLLM's GPU runner on our torch kernels."""
 
+from argparse import ArgumentParser
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,15 @@ from platform_plugins.quantization import gguf
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
+# vLLM's code for these calls Triton or FlashInfer itself, with no layer to replace.
+_GPU_ONLY = (
+    "BeamForCausalLM",
+    "ErgoForCausalLM",
+    "FlintForCausalLM",
+    "InklingForCausalLM",
+    "InklingForConditionalGeneration",
+)
+
 
 class TritonlessPlatform(PluginPlatform):
     @classmethod
@@ -26,6 +36,15 @@ class TritonlessPlatform(PluginPlatform):
     def top_k_top_p(cls) -> Callable[..., Any] | None:
         """The device's own `apply_top_k_top_p(logits, k, p)`, if it has one."""
         return None
+
+    @classmethod
+    def pre_register_and_update(cls, parser: ArgumentParser | None = None) -> None:
+        from vllm.model_executor.models.config import Gemma4Config
+
+        super().pre_register_and_update(parser)
+        # A patch: all it does is force TRITON_ATTN for heads of two sizes, which our
+        # backends take. Delete it when vLLM leaves that choice to the platform.
+        Gemma4Config.verify_and_update_config = staticmethod(lambda vllm_config: None)
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
@@ -87,6 +106,7 @@ class TritonlessPlatform(PluginPlatform):
         from platform_plugins.quantization.registration import METHODS
 
         model, parallel = vllm_config.model_config, vllm_config.parallel_config
+        text = model.hf_text_config
         features: dict[str, object] = {
             f"{model.quantization} quantization": (
                 model.quantization not in (None, gguf.METHOD, *METHODS)
@@ -97,6 +117,13 @@ class TritonlessPlatform(PluginPlatform):
             ),
             "ReplaySSM": vllm_config.cache_config.use_replayssm,
             "MLA models": model.use_mla,
+            "models that vLLM implements only for GPUs": (
+                model.architecture in _GPU_ONLY
+            ),
+            "MiMo's key and value heads of different sizes": (
+                text.model_type.startswith("mimo_v2")
+                and getattr(text, "v_head_dim", None) not in (None, text.head_dim)
+            ),
             "encoder-decoder models": model.is_encoder_decoder,
             "diffusion models": vllm_config.diffusion_config,
             "watermarking": vllm_config.watermark_config,
