@@ -141,6 +141,8 @@ class GptqConfig(AutoGPTQConfig):
             in_checkpoint = isinstance(layer, ParallelLMHead) or (
                 is_layer_gptq_quantized(module, listed, fused or {})
             )
+            # GLM-4's checkpoint has gate_up_proj fused already.
+            in_checkpoint |= any(f".{prefix}".endswith(f".{name}") for name in listed)
         # A rule can name the checkpoint's module, or vLLM's fused layer.
         dynamic = self.settings.get("dynamic") or {}
         rule = match_dynamic_override(dynamic, module)
