@@ -16,7 +16,11 @@ from platform_plugins.quantization.awq import AwqFormat
 from platform_plugins.quantization.format import CheckpointError
 from platform_plugins.quantization.gptq import GptqFormat
 from platform_plugins.quantization.integers import IntegerFormat
-from platform_plugins.quantization.stock import packed_method, why_not_stock
+from platform_plugins.quantization.stock import (
+    packed_method,
+    refuse_reordered,
+    why_not_stock,
+)
 
 
 class AutoRoundConfig(INCConfig):
@@ -49,6 +53,7 @@ class AutoRoundConfig(INCConfig):
         if is_plain or not settings.quantized:
             return super().get_quant_method(layer, prefix)
         if weight_format := self._format(settings):
+            refuse_reordered(prefix)
             why = why_not_stock(layer, weight_format) or self._unread(weight_format)
             if why:
                 return packed_method(layer, [weight_format], why)

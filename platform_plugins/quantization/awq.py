@@ -21,6 +21,7 @@ from platform_plugins.quantization.integers import IntegerFormat
 from platform_plugins.quantization.stock import (
     closing_holes,
     packed_method,
+    refuse_reordered,
     why_not_stock,
 )
 
@@ -55,6 +56,7 @@ class AwqConfig(AutoAWQConfig):
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
         if not self._is_quantized(layer, prefix):
             return super().get_quant_method(layer, prefix)
+        refuse_reordered(prefix)
         weight_format = AwqFormat(self.weight_bits, self.group_size)
         if why := why_not_stock(layer, weight_format):
             return packed_method(layer, [weight_format], why)

@@ -26,7 +26,11 @@ from platform_plugins.quantization.fp8 import Fp8Format
 from platform_plugins.quantization.integers import IntegerFormat
 from platform_plugins.quantization.mxfp4 import Mxfp4Format
 from platform_plugins.quantization.small_floats import SmallFloatFormat
-from platform_plugins.quantization.stock import packed_method, why_not_stock
+from platform_plugins.quantization.stock import (
+    packed_method,
+    refuse_reordered,
+    why_not_stock,
+)
 
 
 class CompressedFormat(IntegerFormat):
@@ -126,6 +130,8 @@ class CompressedConfig(compressed_tensors.CompressedTensorsConfig):
                 f"{unsupported}. W4A16, W8A16, FP8, MXFP4 and NVFP4 would work."
             )
         weight_format = self._format(scheme)
+        if not scheme["weights"].symmetric:
+            refuse_reordered(prefix)
         why: str | None = "vLLM does not read act-order"
         if not getattr(weight_format, "act_order", False):
             why = why_not_stock(layer, weight_format)

@@ -19,11 +19,15 @@ from vllm.model_executor.models.utils import WeightsMapper
 from platform_plugins.host import host
 from platform_plugins.kernels.quantized.weight import PackedWeight
 from platform_plugins.quantization.experts import projection_names
-from platform_plugins.quantization.format import FloatFormat, WeightFormat
+from platform_plugins.quantization.format import (
+    FloatFormat,
+    WeightFormat,
+)
 from platform_plugins.quantization.integers import IntegerFormat
 from platform_plugins.quantization.settings import normalize
 from platform_plugins.quantization.stock import (
     packed_method,
+    refuse_reordered,
     unquantized_method,
     why_not_stock,
 )
@@ -113,6 +117,7 @@ class GptqConfig(AutoGPTQConfig):
         quantized = [f for f in formats if isinstance(f, GptqFormat)]
         if not quantized:
             return unquantized_method(layer)
+        refuse_reordered(prefix)
         why: str | None
         if self.beyond_vllm:
             why = "vLLM does not read GPTQ with act-order or zero points"
@@ -127,12 +132,16 @@ class GptqConfig(AutoGPTQConfig):
     def _format_of(self, layer: Any, prefix: str, module: str) -> WeightFormat:
         listed = self.modules_in_block_to_quantize
         if isinstance(layer, RoutedExperts):
-            in_checkpoint = is_moe_layer_gptq_quantized(prefix, listed)
+            # vLLM's MiniMax-M2 says "mlp" for its checkpoint's "block_sparse_moe".
+            names = (prefix, prefix.replace(".mlp.", ".block_sparse_moe."))
+            in_checkpoint = any(is_moe_layer_gptq_quantized(n, listed) for n in names)
         else:
             fused = module == prefix and self.packed_modules_mapping
             in_checkpoint = isinstance(layer, ParallelLMHead) or (
                 is_layer_gptq_quantized(module, listed, fused or {})
             )
+            # GLM-4's checkpoint has gate_up_proj fused already.
+            in_checkpoint |= any(f".{prefix}".endswith(f".{name}") for name in listed)
         # A rule can name the checkpoint's module, or vLLM's fused layer.
         dynamic = self.settings.get("dynamic") or {}
         rule = match_dynamic_override(dynamic, module)

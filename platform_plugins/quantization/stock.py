@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 import vllm.envs
-from vllm.config import get_current_vllm_config
+from vllm.config import get_current_vllm_config, get_current_vllm_config_or_none
 from vllm.model_executor.kernels.linear import (
     MPLinearLayerConfig,
     choose_mp_linear_kernel,
@@ -29,7 +29,7 @@ from platform_plugins.quantization.experts import (
     PackedExpertsMethod,
     unsupported_features,
 )
-from platform_plugins.quantization.format import WeightFormat
+from platform_plugins.quantization.format import CheckpointError, WeightFormat
 from platform_plugins.quantization.integers import IntegerFormat
 from platform_plugins.quantization.linear import PackedLinearMethod
 from platform_plugins.quantization.small_floats import SmallFloatFormat
@@ -98,6 +98,20 @@ def packed_method(layer: Any, formats: Sequence[WeightFormat], why: str) -> Any:
     if isinstance(layer, VocabParallelEmbedding):
         return PackedEmbeddingMethod(formats[0])
     return PackedLinearMethod(formats)
+
+
+def refuse_reordered(prefix: str) -> None:
+    """vLLM reorders these layers' rows as it loads, but not where words pack them."""
+    config = get_current_vllm_config_or_none()
+    if config is None or config.model_config is None or "vision" in prefix:
+        return
+    layers = {"bloom": "query_key_value", "llama4_text": "qkv_proj"}
+    name = layers.get(config.model_config.hf_text_config.model_type)
+    if name and prefix.endswith(name):
+        raise CheckpointError(
+            f"Cannot serve {prefix}: vLLM cannot reorder the rows of a packed {name}. "
+            "Use a checkpoint that leaves attention unquantized."
+        )
 
 
 def unquantized_method(layer: Any) -> Any:
