@@ -102,7 +102,7 @@ def test_it_serves_and_then_leaves_vllm_as_it_was(
             model, server.complete(random_prompt(9, 0), logprobs=0), "float16"
         )
         assert "Using NATIVE_PAGED" in server.log
-        assert "The sentinel is on" in server.log
+        assert "sentinel on, recovery on" in server.log
         run(
             python, REPOSITORY / "docker/health-check", server.process.pid, cwd=tmp_path
         )

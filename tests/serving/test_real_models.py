@@ -105,5 +105,5 @@ class TestWithNoFlags:
 
     def test_the_log_names_the_hardware_and_the_guard(self, server):
         assert "Serving on cpu: no accelerator was found" in server.log
-        assert "The sentinel is on" in server.log
+        assert "sentinel on, recovery on" in server.log
         assert "Unknown vLLM environment variable" not in server.log
