@@ -16,9 +16,13 @@ from platform_plugins.quantization.gguf.rope import rope_parameters
 Config = dict[str, Any]
 
 
+def is_readable(architecture: str) -> bool:
+    return architecture in _ARCHITECTURES
+
+
 def model_config(file: GgufFile) -> Config:
     metadata = file.metadata
-    if metadata.architecture not in _ARCHITECTURES:
+    if not is_readable(metadata.architecture):
         raise metadata.refusal(
             Keys.General.ARCHITECTURE, f"one of {', '.join(_ARCHITECTURES)}"
         )
