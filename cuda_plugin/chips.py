@@ -20,6 +20,7 @@ CHIPS = (
         # Triton uses no tensor cores here.
         gemm_order=("humming", "tritonw4a16|^triton$", "marlin", "exllama"),
         lacks=("MXFP4",),
+        stock_head_size=256,
     ),
     _chip("sm_80", architectures="sm_80", cards="A100, A30"),
     _chip("sm_86", architectures="sm_8[67]", cards="A10, RTX 30"),

@@ -72,6 +72,8 @@ class Chip:
     """Patterns for some of vLLM's quantized kernels, the fastest safe one first."""
     lacks: tuple[str, ...] = ()
     """Encodings of small floats that vLLM refuses on them, or only emulates."""
+    stock_head_size: int | None = None
+    """The largest for which vLLM's Triton attention fits their shared memory."""
 
     def is_narrow(self, kernel: str) -> bool:
         return any(re.match(pattern, kernel) for pattern in self.narrow_kernels)

@@ -8,7 +8,7 @@
 #include "vectors.h"
 
 enum {
-  MAX_HEAD_SIZE = 256,  // and a multiple of LANES
+  MAX_HEAD_SIZE = 512,  // and a multiple of LANES
   KEYS = 32,            // widened and scored at a time
   FEW_ROWS = TILE_ROWS / 4,
   STRIP = 4,            // keys or channels whose sums stay in registers

@@ -12,7 +12,7 @@ from cpu_plugin.native import library
 from cpu_plugin.native.compiler import TYPES
 from platform_plugins.kernels.attention_step import AttentionStep
 
-MAX_HEAD_SIZE = 256
+MAX_HEAD_SIZE = 512
 HEAD_SIZE_MULTIPLE = 16
 _NO_WINDOW = 1 << 30
 

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
 
@@ -16,6 +16,7 @@ from platform_plugins.kernel_choice import choice_of
 from platform_plugins.kernels.maxima import row_maxima
 from platform_plugins.mixing import replaced
 
+ATTENTIONS = (Attention, MLAAttention)
 TOO_LARGE = 2.0**63
 """Its square overflows even float32, and a norm then gives zeros."""
 
@@ -39,6 +40,10 @@ class Layer:
         return getattr(self.module, "base_layer", self.module)
 
     @property
+    def is_latent(self) -> bool:
+        return isinstance(self.module, MLAAttention)
+
+    @property
     def kernel(self) -> str:
         return choice_of(self.base).kernel
 
@@ -60,12 +65,14 @@ def find_layers(model: torch.nn.Module, attention: dict[str, Any]) -> list[Layer
     layers = [
         Layer(name, Kind.ATTENTION, module)
         for name, module in attention.items()
-        if isinstance(module, Attention)
+        if isinstance(module, ATTENTIONS)
     ]
+    # MLA calls this one itself, on the cache's rows, and keeps copies of its weights.
+    absorbed = {layer.module.kv_b_proj for layer in layers if layer.is_latent}
     for name, module in model.named_modules():
         if isinstance(module, RoutedExperts):
             layers.append(Layer(module.layer_name, Kind.EXPERTS, module))
-        elif name.endswith(".base_layer"):
+        elif name.endswith(".base_layer") or module in absorbed:
             continue
         elif isinstance(getattr(module, "base_layer", module), _LINEARS):
             layers.append(Layer(name, Kind.LINEAR, module))

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from platform_plugins.attention.stock import TRITON_ATTN
 from platform_plugins.hardware import find_chip
 from platform_plugins.kernels.conformance.attention_cases import Case
 from platform_plugins.kernels.conformance.attention_inputs import build
@@ -46,6 +47,18 @@ def test_the_common_layer(architecture):
 def test_small_and_large_heads(architecture):
     check(architecture, torch.float16, 64)
     check(architecture, torch.float16, 256)
+    check(architecture, torch.float16, 512)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_86", "gfx1030", "gfx1100"])
+def test_where_vllms_own_kernel_fits_heads_of_512(architecture):
+    case = Case("", ((40, 40), (1, 200)), 8, 1, head_size=512)
+    inputs, _ = build(case, torch.float16, torch.device("cpu"))
+    with compiling_for(architecture) as compiled:
+        TRITON_ATTN.prepare(inputs, torch.empty_like(inputs.query))()
+    fits = compiled[0].shared_bytes <= TARGETS[architecture].shared_kib * 1024
+    assert fits == (find_chip(architecture).stock_head_size is None)
 
 
 @pytest.mark.full

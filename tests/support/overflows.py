@@ -5,6 +5,7 @@ Most keep the model's function, since powers of two cancel exactly in float32.
 
 import json
 import re
+import zlib
 
 import torch
 from safetensors.torch import save_file
@@ -78,7 +79,8 @@ def overflowing(checkpoints, architecture, *edits, **settings):
         # So that the checkpoint and the float32 oracle hold the very same weights.
         return model.half().float(), byte_tokenizer()
 
-    name = "-".join([architecture, *(edit.__name__ for edit in edits), *settings])
+    digest = f"{zlib.crc32(repr(settings).encode()):x}"
+    name = "-".join([architecture, *(edit.__name__ for edit in edits), digest])
     return checkpoints.save(name, build)
 
 

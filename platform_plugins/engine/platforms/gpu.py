@@ -107,6 +107,12 @@ class GpuPlatform(PluginPlatform):
         layer, config = attn_selector_config, get_current_vllm_config_or_none()
         path = super().get_attn_backend_cls(selected_backend, layer, num_heads)
         name = resolve_obj_by_qualname(path).get_name()
+        ours = [kernel.name for kernel in cls.hardware().attention_backends]
+        largest = cls.chip().stock_head_size or layer.head_size
+        if name == "TRITON_ATTN" and layer.head_size > largest:
+            why = f"{name} does not fit this chip's shared memory"
+            job = f"attention with heads over {largest}"
+            return choose_among_registered([*ours, name], layer, why, job)
         in_fp32 = cls.sums_in_fp32(name)
         if not in_fp32 and config is not None and config.model_config is not None:
             reductions = cls.reductions(config)
@@ -118,9 +124,8 @@ class GpuPlatform(PluginPlatform):
                         "--fp32-reduce attention contradicts --attention-backend: "
                         f"{why}."
                     )
-                safe += [kernel.name for kernel in cls.hardware().attention_backends]
                 return choose_among_registered(
-                    safe, layer, why, "--fp32-reduce attention"
+                    safe + ours, layer, why, "--fp32-reduce attention"
                 )
             if "attention" in reductions and in_fp32 is False and not selected_backend:
                 return choose_among_registered([*safe, name], layer, why)

@@ -24,12 +24,19 @@ def fitted(calls: Sequence[Call]) -> Scales:
         layer = call.layer.module
         if (
             call.layer.kind is not Kind.ATTENTION
+            or call.layer.is_latent
             or layer.kv_cache_dtype not in CACHE_DTYPES
             or (layer._k_scale != 1).any()
             or (layer._v_scale != 1).any()
         ):
             continue
-        for name, peaks in zip("qkv", call.input_peaks, strict=False):
+        source = layer.kv_sharing_target_layer_name
+        for (writer, name), scale in list(scales.items()):
+            if writer.layer_name == source and name != "q":
+                scales[layer, name] = scale
+        for name, peaks in zip(
+            "q" if source else "qkv", call.input_peaks, strict=False
+        ):
             if limit < (peak := float(peaks.max())) < math.inf:
                 scales[layer, name] = 2.0 ** math.ceil(math.log2(peak / limit))
     return scales

@@ -1,12 +1,20 @@
 """One model's headroom: planned at load, checked, and widened while serving."""
 
+from collections import ChainMap
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from vllm.config import VllmConfig
 
-from platform_plugins.guards.headroom import calibration, folding, planning
+from platform_plugins.guards.headroom import (
+    calibration,
+    folding,
+    gemma4,
+    obstacles,
+    planning,
+)
 from platform_plugins.guards.headroom.peaks import Peak, first_bad, merge, profile
 from platform_plugins.guards.headroom.planning import NoHeadroom
 from platform_plugins.guards.headroom.rescaling import LinearRescaler, rescalers
@@ -37,20 +45,25 @@ class Headroom:
         self,
         model: HeldModel,
         tokens: Sequence[int],
-        move_cache: bool,
-        barred: dict[str, str],
+        config: VllmConfig,
     ) -> None:
-        """`barred` maps the end of a site's name to why it must stay as it is."""
-        self._model, self._tokens, self._barred = model, tokens, barred
+        self._model, self._tokens = model, tokens
+        self._may_fold = not obstacles.is_offloaded(config)
         self.plan: Plan = {}
         self.highest: Peak | None = None
         """Of the calibration input, once a plan is in effect."""
         self.baked: list[object] = []
         """What compiled code and captured graphs hold of the plan."""
         calls, hidden_states = calibration.record_pass(self._model, tokens)
-        self.structure = read_structure(
-            calls, model.hidden_size, model.is_last_stage, move_cache
-        )
+        if gemma4.is_gemma4(config.model_config.hf_text_config.model_type):
+            self.structure = gemma4.read_structure(calls)
+        else:
+            move_cache = obstacles.may_move_cache(config)
+            self.structure = read_structure(
+                calls, model.hidden_size, model.is_last_stage, move_cache
+            )
+        barred = gather(obstacles.barred_sites(config, self.structure))
+        self._barred = dict(ChainMap(*(ranks[0] for ranks in barred)))
         self._rescalers = rescalers(self.structure, model.module, model.is_first_stage)
         self._linears = [r for r in self._rescalers if isinstance(r, LinearRescaler)]
         self._unscaled = self._summarize(calls, hidden_states)
@@ -88,7 +101,7 @@ class Headroom:
 
     def fold(self) -> None:
         try:
-            for rescaler in self._linears:
+            for rescaler in self._linears if self._may_fold else ():
                 folding.fold(rescaler, self.plan)
         except Exception:
             logger.exception("Headroom could not fold, so its multipliers stay.")
@@ -122,7 +135,7 @@ class Headroom:
 
     def _try(self, plan: Plan) -> Run:
         for site in plan:
-            if why := self._barred.get(site.rpartition(".")[2]):
+            if why := self._barred.get(site):
                 name = "the residual stream" if site == STREAM else site
                 raise NoHeadroom(f"{name} cannot be rescaled, since {why}")
         self.apply(plan)

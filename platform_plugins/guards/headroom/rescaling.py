@@ -4,6 +4,7 @@
 """
 
 import inspect
+import re
 from abc import ABC, abstractmethod
 from typing import Any
 
@@ -158,7 +159,7 @@ class ExpertsRescaler(Rescaler):
         elif inner != self._inner:
             self._rewrite_up_projections(2.0**-inner)
         self._inner = inner
-        if after := inner - plan.get(STREAM, 0):
+        if after := inner - self._role.joins.shift(plan):
             mix_into(experts, _ScaledExperts).headroom_after = 2.0**after
         else:
             unmix(experts, _ScaledExperts)
@@ -187,13 +188,14 @@ class _ScaledBlock(torch.nn.Module):
     headroom_before: float
     headroom_argument: int
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    # Not `forward`, which vLLM's offloaders replace on the instance.
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
         index, factor = self.headroom_argument, self.headroom_before
         if index < len(args):
             args = (*args[:index], args[index] * factor, *args[index + 1 :])
         else:
             kwargs["hidden_states"] = kwargs["hidden_states"] * factor
-        return super().forward(*args, **kwargs)
+        return super().__call__(*args, **kwargs)
 
 
 class StreamEntry(Rescaler):
@@ -202,11 +204,10 @@ class StreamEntry(Rescaler):
 
     def __init__(self, structure: Structure, model: torch.nn.Module) -> None:
         self._block: torch.nn.Module | None = None
-        path = next((layer.name for layer in structure), "").split(".")
-        ends = [end for end, part in enumerate(path, 1) if part.isdigit()]
-        if ends:
-            block = model.get_submodule(".".join(path[: ends[0]]))
-            names = list(inspect.signature(block.forward).parameters)
+        blocks = (re.match(r".*?\.\d+(?=\.)", layer.name) for layer in structure)
+        if first := next(filter(None, blocks), None):
+            block = model.get_submodule(first[0])
+            names = list(inspect.signature(type(block).forward).parameters)[1:]
             if "hidden_states" in names:
                 self._block, self._argument = block, names.index("hidden_states")
 

@@ -36,6 +36,8 @@ class Role:
     inputs: list[Value]
     outputs: list[Value]
     output_widths: list[int]
+    joins: Value = Value(STREAM)
+    """How the sum of a layer of experts must move."""
 
     @classmethod
     def unmoved(cls, call: Call) -> "Role":
@@ -84,7 +86,7 @@ def read_structure(
                 roles[i + 1].outputs = [Value(STREAM)]
             if i and kinds[i - 1] is not Kind.ATTENTION:
                 _read_gated_product(roles[:i], role, call.input_width)
-            elif i and move_cache:
+            elif i and move_cache and not calls[i - 1].layer.is_latent:
                 _read_attention(roles[: i - 1], roles[i - 1], role)
     return {role.layer: role for role in roles}
 

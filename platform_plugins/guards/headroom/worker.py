@@ -17,7 +17,7 @@ from vllm.tokenizers import cached_tokenizer_from_config
 from platform_plugins.guards.base import WorkerPart
 from platform_plugins.guards.headroom import RESCALED, calibration, float8_cache
 from platform_plugins.guards.headroom.keeper import Headroom
-from platform_plugins.guards.headroom.obstacles import barred_sites, why_skipped
+from platform_plugins.guards.headroom.obstacles import why_skipped
 from platform_plugins.guards.headroom.peaks import Peak
 from platform_plugins.guards.headroom.planning import NoHeadroom
 from platform_plugins.guards.headroom.structure import Plan, widest
@@ -91,14 +91,7 @@ class HeadroomWorker(WorkerPart):
             self.keeper = None
 
     def new_keeper(self) -> Headroom:
-        cache_dtype = self.config.cache_config.cache_dtype
-        return Headroom(
-            self._model,
-            calibration_tokens(self.config),
-            # A quantized cache has a range and scales of its own.
-            move_cache=cache_dtype in ("auto", "float16"),
-            barred=barred_sites(self.config),
-        )
+        return Headroom(self._model, calibration_tokens(self.config), self.config)
 
     def widen(self, bad: Peak) -> bool:
         """Returns whether cached keys and values are outdated. Raises `NoHeadroom`."""

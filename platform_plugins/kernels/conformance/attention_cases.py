@@ -67,6 +67,7 @@ CASES = (
     Case("head 96, groups of 7", num_heads=7, num_kv_heads=1, head_size=96),
     Case("head 128, groups of 20", ((9, 30), (1, 140)), 20, 1, head_size=128),
     Case("head 256", num_heads=2, num_kv_heads=1, head_size=256),
+    Case("head 512", ((9, 30), (1, 140)), 8, 1, head_size=512),
     Case("block 544", ((12, 550), (1, 545)), block_size=544),
     Case("block 1056", ((1, 1057), (1, 40)), block_size=1056, stale=_NAN),
     Case("window", sliding_window=20),

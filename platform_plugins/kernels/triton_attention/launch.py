@@ -13,7 +13,7 @@ FP8_DTYPES = {
     torch.float8_e4m3fnuz: "e4m3fnuz",
     torch.float8_e5m2: "e5m2",
 }
-MAX_HEAD_SIZE = 256
+MAX_HEAD_SIZE = 512
 
 _ALL, _SHORT, _LONG = kernels.ALL.value, kernels.SHORT.value, kernels.LONG.value
 _MAX_SPLITS = 64

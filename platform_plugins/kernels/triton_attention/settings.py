@@ -1,6 +1,7 @@
 """Launch settings of paged attention, for each chip.
 
-Hopper's were timed on an H100. The others were only chosen to compile without spills.
+Hopper's, up to heads of 256, were timed on an H100.
+The others were only chosen to compile without spills.
 """
 
 from dataclasses import dataclass
@@ -35,33 +36,39 @@ class Tilings(NamedTuple):
 
 
 def _by_head_size(*rows: tuple[Tiling, Tiling]) -> dict[int, Tilings]:
-    return {size: Tilings(*row) for size, row in zip((64, 128, 256), rows, strict=True)}
+    sizes = (64, 128, 256, 512)
+    return {size: Tilings(*row) for size, row in zip(sizes, rows, strict=True)}
 
 
 _SCALAR = _by_head_size(
     (Tiling(16, 16, 4, 1, 16), Tiling(32, 16, 4, 1, 16)),
     (Tiling(16, 16, 4, 1, 16), Tiling(32, 16, 8, 1, 16)),
     (Tiling(16, 16, 8, 1, 16), Tiling(16, 16, 8, 1, 16)),
+    (Tiling(16, 16, 16, 1, 16), Tiling(16, 16, 16, 1, 16)),
 )
 _AMPERE = _by_head_size(
     (Tiling(16, 64, 4, 3), Tiling(64, 64, 4, 3, peel=True)),
     (Tiling(16, 64, 4, 3), Tiling(128, 32, 8, 3, peel=True)),
     (Tiling(16, 32, 4, 2), Tiling(32, 32, 4, 2)),
+    (Tiling(16, 16, 8, 2), Tiling(32, 16, 8, 2)),
 )
 _HOPPER = _by_head_size(
     (Tiling(16, 64, 4, 3), Tiling(128, 64, 8, 3, peel=True)),
     (Tiling(16, 64, 4, 2), Tiling(128, 64, 8, 3, peel=True)),
     (Tiling(16, 32, 4, 3), Tiling(128, 32, 8, 3, peel=True)),
+    (Tiling(16, 16, 8, 2), Tiling(32, 16, 8, 2)),
 )
 _RDNA = _by_head_size(
     (Tiling(16, 32, 4, 1), Tiling(64, 32, 4, 1)),
     (Tiling(16, 32, 4, 1), Tiling(64, 16, 4, 1)),
     (Tiling(16, 16, 4, 1, 64), Tiling(32, 16, 8, 1, 64)),
+    (Tiling(16, 16, 8, 1, 64), Tiling(16, 16, 8, 1, 64)),
 )
 _INSTINCT = _by_head_size(
     (Tiling(16, 64, 4, 1), Tiling(128, 64, 4, 1)),
     (Tiling(16, 64, 4, 1), Tiling(128, 32, 4, 1)),
     (Tiling(16, 32, 4, 1), Tiling(64, 32, 4, 1)),
+    (Tiling(16, 16, 4, 1, 64), Tiling(32, 16, 4, 1, 64)),
 )
 
 TABLE = {

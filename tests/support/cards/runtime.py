@@ -96,6 +96,7 @@ def _sort_for_top_p():
 
 
 def _open_the_host():
+    from vllm.model_executor.offloader import prefetch
     from vllm.v1.worker import gpu_worker
 
     stock = gpu_worker.Worker.init_device
@@ -105,7 +106,10 @@ def _open_the_host():
             return getattr(torch, name)
 
         def device(self, name):
-            return torch.device("cpu")
+            # So the host, which that name would be, is somewhere else.
+            return torch.device("meta" if name == "cpu" else "cpu")
+
+    prefetch.torch = TorchOnTheHost()
 
     def init_device(worker):
         with (

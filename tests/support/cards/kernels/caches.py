@@ -1,5 +1,7 @@
 """Writes to the KV cache."""
 
+import torch
+
 from tests.support.cards.kernels import stands_in_for
 
 
@@ -24,3 +26,10 @@ def reshape_and_cache(key, value, key_cache, value_cache, slot_mapping, **option
     key, value, block, slot = _written(key, value, slot_mapping, key_cache.shape[3])
     key_cache[block, :, :, slot] = key.unflatten(-1, (-1, key_cache.shape[-1]))
     value_cache[block, :, :, slot] = value
+
+
+@stands_in_for("_C_cache_ops::concat_and_cache_mla")
+def concat_and_cache_mla(kv_c, k_pe, kv_cache, slot_mapping, **_):
+    """The cache is [num_blocks, block_size, kv_lora_rank + pe_dim]."""
+    kv_c, k_pe, block, slot = _written(kv_c, k_pe, slot_mapping, kv_cache.shape[1])
+    kv_cache[block, slot] = torch.cat([kv_c, k_pe], dim=-1)

@@ -18,7 +18,7 @@ def fwd(q, k, v, out, cu_seqlens_q, page_table, scheduler_metadata, **options):
         assert scheduler_metadata[0] == len(cu_seqlens_q) - 1, (
             "another batch's schedule"
         )
-    out = torch.empty_like(q) if out is None else out
+    out = q.new_empty(*q.shape[:-1], v.shape[-1]) if out is None else out
     for request, rows in enumerate(map(slice, cu_seqlens_q[:-1], cu_seqlens_q[1:])):
         if page_table is None:
             own = slice(*options["cu_seqlens_k"][request : request + 2])
