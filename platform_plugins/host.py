@@ -57,6 +57,11 @@ class Host:
         """Logs what the model that was built sums in fp32."""
 
     @classmethod
+    def safe_attention(cls) -> list[str]:
+        """Backends that sum in fp32 here, the best first."""
+        return [kernel.name for kernel in cls.hardware().attention_backends]
+
+    @classmethod
     def obstacles(cls, vllm_config: "VllmConfig") -> dict[str, str]:
         """The guards that cannot work here, each with the reason."""
         return {}

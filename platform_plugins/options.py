@@ -57,6 +57,18 @@ class Options(BaseModel):
         description="End output that a grammar has trapped in whitespace or one token, "
         "and refuse grammars that take too much work.",
     )
+    audit: bool = Field(
+        default=True,
+        description="Compare decoding and cached prefixes with a fresh prefill, at "
+        "start-up and for a sample of requests.",
+    )
+    audit_share: float = Field(
+        default=0.005,
+        ge=0,
+        le=1,
+        description="The share of a server's work that the audit may add. With 0 it "
+        "runs only at start-up.",
+    )
     fp32_reduce: tuple[str, ...] = Field(
         default=("auto",),
         description="What to sum in fp32: 'auto' closes this chip's known holes; "
@@ -70,6 +82,11 @@ class Options(BaseModel):
         default=None,
         description="A matmul kernel by name, in place of the automatic choice. "
         "`vllm-platform info` lists them.",
+    )
+    mmproj: str | None = Field(
+        default=None,
+        description="The vision encoder of a GGUF model, as a path or "
+        "owner/name:file.gguf, in place of the one found beside the model.",
     )
 
     @field_validator("guards", mode="before")

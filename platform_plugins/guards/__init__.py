@@ -1,6 +1,13 @@
 """The guards, in the order in which their parts are called."""
 
-from platform_plugins.guards import headroom, preflight, recovery, runaway, sentinel
+from platform_plugins.guards import (
+    audit,
+    headroom,
+    preflight,
+    recovery,
+    runaway,
+    sentinel,
+)
 
 GUARDS = [
     preflight.GUARD,
@@ -8,4 +15,5 @@ GUARDS = [
     sentinel.GUARD,
     recovery.GUARD,
     runaway.GUARD,
+    audit.GUARD,
 ]

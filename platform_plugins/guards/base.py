@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from platform_plugins.guards.team import Team
 
 T = TypeVar("T")
+# The request id of an engine's word to its front ends, which keep it as `notice`.
+NOTICE = "platform-plugins-notice"
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,9 @@ class SchedulerPart(Part):
     def stops(self, request: Any) -> bool:
         """After each new token. A part that says yes has set the request's status."""
         return False
+
+    def finished(self, request: Any) -> None:
+        """It has its last token, and still holds its blocks."""
 
     def wants_report(self) -> bool:
         """Asks for a step with no tokens. None follows until its findings are back."""

@@ -3,7 +3,9 @@
 All ranks make each call together.
 """
 
-from collections.abc import Sequence
+import random
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -13,12 +15,22 @@ from vllm.distributed import get_pp_group, get_tp_group
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.models.interfaces import supports_multimodal
 from vllm.sequence import IntermediateTensors
+from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from platform_plugins.guards.step_cache import StepCache
 from platform_plugins.guards.tracing import Layer, find_layers
+from platform_plugins.mixing import replaced
 
 T = TypeVar("T")
+# The largest activations come at the first token and at delimiters. Whatever this
+# misses, recovery meets while serving.
+_TEXT = (
+    "The river rose 3.5 metres overnight, and by dawn the old bridge was closed.\n\n"
+    'def mean(xs):\n    return sum(xs) / len(xs)  # {"n": [1, 20, 300]}\n\n'
+    "Q: ¿Dónde está la estación? 今天天气很好。\nA: Turn left; it's 10% further!"
+)
+_MAX_TOKENS = 96
 
 
 class HeldModel:
@@ -43,6 +55,30 @@ class HeldModel:
         encoders = set(self.module.modules()) - set(language.modules())
         found = find_layers(self.module, attention)
         return [layer for layer in found if layer.module not in encoders]
+
+    @cached_property
+    def calibration_tokens(self) -> list[int]:
+        model, scheduler = self._runner.model_config, self._runner.scheduler_config
+        limit = min(_MAX_TOKENS, model.max_model_len, scheduler.max_num_batched_tokens)
+        vocabulary = range(model.get_vocab_size())
+        if (tokenizer := cached_tokenizer_from_config(model)) is None:
+            return random.Random(0).choices(vocabulary, k=limit)
+        return [t for t in tokenizer.encode(_TEXT) if t in vocabulary][:limit]
+
+    @contextmanager
+    def uncompiled_step(self) -> Iterator[list[Any]]:
+        """Surrounds one of vLLM's steps. As the model runs, the list has its batch."""
+        prepare, batches = self._runner.prepare_inputs, []
+
+        def keep_batch(*args: Any, **kwargs: Any) -> Any:
+            batches.append(prepare(*args, **kwargs))
+            return batches[-1]
+
+        with (
+            replaced(self._runner, "prepare_inputs", keep_batch),
+            self.step_cache.bypass(),
+        ):
+            yield batches
 
     def forward(self, tokens: Sequence[int]) -> torch.Tensor | None:
         """Uncompiled, with no KV cache. The last stage returns the hidden states."""

@@ -73,7 +73,7 @@ class Server:
         if _is_tiny(Path(model)):
             # Its operators are over before a second thread has woken.
             self._env.setdefault("OMP_NUM_THREADS", "1")
-        if PROBE[1] in flags:
+        if PROBE[0] in flags:
             self._env["VLLM_SERVER_DEV_MODE"] = "1"
         self._command = [Path(sys.executable).with_name("vllm")] if fresh else None
         self._paths = [] if command else [str(REPOSITORY)]
@@ -90,7 +90,8 @@ class Server:
         elif card in cards.CARDS:
             simulation = {"SIMULATED_CARD": card, "PYTHONPATH": str(REPOSITORY)}
             self._machine = cards.ENVIRONMENT | simulation
-            self._arguments[2:2] = cards.SIZES
+            # The audit's hundred steps take the interpreter minutes. --audit undoes it.
+            self._arguments[2:2] = [*cards.SIZES, "--no-audit"]
         if site:
             paths = f"{site}{os.pathsep}{REPOSITORY}"
             self._machine = self._machine | {"PYTHONPATH": paths}

@@ -9,9 +9,9 @@ from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 from platform_plugins import reliance
 from platform_plugins.engine.guarding.flags import add_flags
-from platform_plugins.engine.guarding.last_words import keeping_last_words
 from platform_plugins.engine.platforms.selection import select
 from platform_plugins.guards.headroom import float16
+from platform_plugins.guards.last_words import keeping_last_words
 from platform_plugins.host import host
 from platform_plugins.kernel_choice import check_gemm_name
 from platform_plugins.log import get_logger
@@ -26,7 +26,7 @@ def start() -> None:
     host().activate()
     has_formats = reliance.start("formats", f"{formats}:register")
     reliance.start("files", f"{__name__}.user_files:read_as_users_save_them")
-    reliance.start("last-words", f"{__name__}.last_words:pass_on_last_words")
+    reliance.start("last-words", "platform_plugins.guards.last_words:pass_on")
     reliance.start("metrics", f"{__name__}.metrics:add_to_vllms_metrics")
     if not reliance.broken("float16"):
         float16.defer_float16_refusal()

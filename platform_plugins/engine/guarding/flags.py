@@ -13,6 +13,7 @@ _VALUES: dict[str, Any] = {
     "guards": {"metavar": "{on,observe,off}"},
     "headroom_factors": {"metavar": "JSON"},
     "fp32_reduce": {"metavar": "NAME", "nargs": "+"},
+    "audit_share": {"metavar": "FRACTION"},
     "gemm_kernel": {"metavar": "NAME"},
 }
 

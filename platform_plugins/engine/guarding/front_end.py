@@ -20,6 +20,7 @@ from platform_plugins.engine.guarding.request_limits import (
     check_parameters,
 )
 from platform_plugins.engine.guarding.scheduler import MODEL_FAULT
+from platform_plugins.guards.base import NOTICE
 from platform_plugins.guards.canary import ModelFault
 from platform_plugins.guards.team import Team
 from platform_plugins.mixing import Stock, patch, replaced
@@ -97,6 +98,8 @@ def _report_errors() -> None:
     def _(stock: Stock, self: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
         failure = None
         for output in outputs:
+            if output.request_id == NOTICE:
+                self.notice = output.stop_reason
             state = output.error and self.request_states.get(output.request_id)
             if state and state.queue is None and state.detokenizer is None:
                 output.pooling_output = torch.empty(0)

@@ -89,6 +89,8 @@ class GuardedScheduler(Mixin):
         tokens, stopped = super()._update_request_with_output(request, *args, **kw)
         for part in self._parts:
             stopped = stopped or part.stops(request)
+        for part in self._parts if stopped else ():
+            part.finished(request)
         return tokens, stopped
 
     def make_stats(self, *args: Any, **kwargs: Any) -> Any:

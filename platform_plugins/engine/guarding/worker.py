@@ -10,7 +10,6 @@ from vllm.model_inspection import collect_layer_backends
 from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, ModelRunnerOutput
 
 from platform_plugins import __version__, reliance
-from platform_plugins.engine.guarding.last_words import keeping_last_words
 from platform_plugins.engine.guarding.scheduler import (
     ORDERS,
     GuardedScheduler,
@@ -21,6 +20,7 @@ from platform_plugins.envs import key_compiled_code
 from platform_plugins.guards import GUARDS
 from platform_plugins.guards.base import Mail
 from platform_plugins.guards.headroom.float16 import do_without_headroom
+from platform_plugins.guards.last_words import keeping_last_words
 from platform_plugins.guards.team import Team, describe, why_off
 from platform_plugins.host import host
 from platform_plugins.log import get_logger

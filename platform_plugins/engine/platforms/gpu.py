@@ -88,6 +88,11 @@ class GpuPlatform(PluginPlatform):
         return known or None
 
     @classmethod
+    def safe_attention(cls) -> list[str]:
+        stock = [name for name in cls.stock_fp32_attention if cls.sums_in_fp32(name)]
+        return stock + super().safe_attention()
+
+    @classmethod
     def row_scan(cls) -> "RowScan":
         from platform_plugins.kernels.triton_row_scan import scan_rows
 
@@ -125,7 +130,7 @@ class GpuPlatform(PluginPlatform):
                         f"{why}."
                     )
                 return choose_among_registered(
-                    safe + ours, layer, why, "--fp32-reduce attention"
+                    cls.safe_attention(), layer, why, "--fp32-reduce attention"
                 )
             if "attention" in reductions and in_fp32 is False and not selected_backend:
                 return choose_among_registered([*safe, name], layer, why)

@@ -1,4 +1,4 @@
-"""The calibration input, and attention for a pass that has no KV cache."""
+"""A pass over the model that has no KV cache, and the attention that it needs."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -10,15 +10,6 @@ import torch
 from platform_plugins.guards.held_model import HeldModel
 from platform_plugins.guards.tracing import Call, Kind, Layer, record
 from platform_plugins.mixing import replaced
-
-# The largest activations come at the first token and at delimiters. Whatever this
-# misses, recovery meets while serving.
-TEXT = (
-    "The river rose 3.5 metres overnight, and by dawn the old bridge was closed.\n\n"
-    'def mean(xs):\n    return sum(xs) / len(xs)  # {"n": [1, 20, 300]}\n\n'
-    "Q: ¿Dónde está la estación? 今天天气很好。\nA: Turn left; it's 10% further!"
-)
-MAX_TOKENS = 96
 
 
 def record_pass(

@@ -6,7 +6,7 @@ from typing import Any
 from platform_plugins.guards.headroom.obstacles import why_unrecognised
 from platform_plugins.guards.headroom.peaks import Peak
 from platform_plugins.guards.headroom.structure import Plan
-from platform_plugins.guards.headroom.worker import calibration_tokens
+from platform_plugins.guards.held_model import HeldModel
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,8 @@ def survey(worker: Any, inputs: list[list[int]]) -> Survey:
         return Survey(notes=[f"Headroom measured no peaks: {why}."])
     guard = guards.parts["headroom"]
     keeper = guard.keeper or guard.new_keeper()
-    runs = [keeper.run(tokens) for tokens in (calibration_tokens(config), *inputs)]
+    fixed = HeldModel.of(worker.model_runner).calibration_tokens
+    runs = [keeper.run(tokens) for tokens in (fixed, *inputs)]
     notes = []
     if guard.obstacle:
         notes.append(f"Headroom leaves the model as it is: {guard.obstacle}.")

@@ -5,14 +5,11 @@ anything may change them, and comes back before the next step.
 """
 
 import json
-import random
 import time
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from vllm.config import VllmConfig
-from vllm.tokenizers import cached_tokenizer_from_config
 
 from platform_plugins.guards.base import WorkerPart
 from platform_plugins.guards.headroom import RESCALED, calibration, float8_cache
@@ -51,7 +48,7 @@ class HeadroomWorker(WorkerPart):
             logger.info("Headroom does not check the float8 cache: %s.", why)
             return
         try:
-            tokens = calibration_tokens(self.config)
+            tokens = self._model.calibration_tokens
             scales = float8_cache.fitted(
                 calibration.record_pass(self._model, tokens)[0]
             )
@@ -91,7 +88,7 @@ class HeadroomWorker(WorkerPart):
             self.keeper = None
 
     def new_keeper(self) -> Headroom:
-        return Headroom(self._model, calibration_tokens(self.config), self.config)
+        return Headroom(self._model, self._model.calibration_tokens, self.config)
 
     def widen(self, bad: Peak) -> bool:
         """Returns whether cached keys and values are outdated. Raises `NoHeadroom`."""
@@ -181,19 +178,6 @@ class HeadroomWorker(WorkerPart):
         """What compiled code holds of the plan, on every rank."""
         baked = self.keeper.baked if self.keeper else []
         return gather([(i, x) for i, x in enumerate(baked) if x])
-
-
-def calibration_tokens(vllm_config: VllmConfig) -> list[int]:
-    model = vllm_config.model_config
-    limit = min(
-        calibration.MAX_TOKENS,
-        model.max_model_len,
-        vllm_config.scheduler_config.max_num_batched_tokens,
-    )
-    vocabulary = range(model.get_vocab_size())
-    if (tokenizer := cached_tokenizer_from_config(model)) is None:
-        return random.Random(0).choices(vocabulary, k=limit)
-    return [t for t in tokenizer.encode(calibration.TEXT) if t in vocabulary][:limit]
 
 
 def _as_flag(plan: Plan) -> str:

@@ -22,7 +22,6 @@ from platform_plugins.guards.held_model import HeldModel, gather
 from platform_plugins.guards.recovery.scheduler import Diagnose, Report, Trace
 from platform_plugins.guards.sentinel.fault import Diagnosis
 from platform_plugins.guards.tracing import record
-from platform_plugins.mixing import replaced
 
 
 @dataclass(frozen=True)
@@ -51,15 +50,9 @@ class RecoveryWorker(WorkerPart):
         if (trace := orders.read(Trace)) is None:
             yield
             return
-        model, prepare, batches = self._model, self.owner.prepare_inputs, []
-
-        def keep_batch(*args: Any, **kwargs: Any) -> Any:
-            batches.append(prepare(*args, **kwargs))
-            return batches[-1]
-
+        model = self._model
         with (
-            replaced(self.owner, "prepare_inputs", keep_batch),
-            model.step_cache.bypass(),
+            model.uncompiled_step() as batches,
             record(model.layers, lambda: batches[-1].num_tokens_after_padding) as calls,
         ):
             yield

@@ -1,9 +1,31 @@
 """Takes a faulty request's blocks out of the prefix cache, and has them zeroed."""
 
+from collections.abc import Collection, Iterable
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.request import Request
+
+
+def cached_ids(manager: KVCacheManager, hashes: Iterable[Any]) -> set[int]:
+    """Of the blocks that a hit on these hashes would take."""
+    return {
+        cached[0].block_id
+        for block_hash in hashes
+        for group_id in range(manager.num_kv_cache_groups)
+        if (cached := manager.block_pool.get_cached_block(block_hash, [group_id]))
+    }
+
+
+def evict_cached(
+    manager: KVCacheManager, hashes: Collection[Any], spare: Iterable[int] = ()
+) -> set[int]:
+    evicted: set[int] = set()
+    while found := cached_ids(manager, hashes).difference(spare):  # duplicates too
+        manager.block_pool.evict_blocks(found)
+        evicted |= found
+    return evicted
 
 
 class Scrubber:
@@ -22,12 +44,7 @@ class Scrubber:
         pool.evict_blocks(held)
 
         # Blocks that it gave up, to preemption or a sliding window, are still cached.
-        evicted = set(held)
-        for block_hash in request.block_hashes:
-            for group_id in range(self._manager.num_kv_cache_groups):
-                while cached := pool.get_cached_block(block_hash, [group_id]):
-                    evicted.add(cached[0].block_id)
-                    pool.evict_blocks({cached[0].block_id})
+        evicted = held | evict_cached(self._manager, request.block_hashes)
 
         self._dirty |= {i for i in evicted if pool.blocks[i].ref_cnt == int(i in held)}
         # Block tables are padded with this one, which some kernels read.

@@ -72,7 +72,8 @@ class Fault:
         """The error message. It names parameters but never quotes their values."""
         symptom, position = _SYMPTOMS[self.state], request.num_output_tokens + 1
         if not self.model_at_fault:
-            names = ", ".join(_parameters_in_use(request.sampling_params))
+            names = ", ".join(parameters_in_use(request.sampling_params))
+            names = names or "temperature, or a custom logits processor"
             return (
                 f"The request's sampling parameters ({names}) leave no token to "
                 f"choose at output token {position}: they make the model's finite "
@@ -101,16 +102,23 @@ class Fault:
         return advice.untraced(config)
 
 
+class OwnRequest(Request):
+    """A guard's. Its faults are kept for that guard, and stay out of the log."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.faults: list[tuple[Fault, str]] = []
+
+
 def _own_values(request: Request) -> str | None:
     if request.lora_request is not None:
         return f"adapter {request.lora_request.lora_name!r}"
     return None if request.prompt_embeds is None else "prompt_embeds"
 
 
-def _parameters_in_use(sampling_params: Any) -> list[str]:
-    names = [
+def parameters_in_use(sampling_params: Any) -> list[str]:
+    return [
         name
         for name, neutral in _NEUTRAL_PARAMETERS.items()
         if getattr(sampling_params, name) not in (neutral, [], {})
     ]
-    return names or ["temperature, or a custom logits processor"]

@@ -10,7 +10,7 @@ from vllm.v1.request import Request
 from platform_plugins.guards.base import Mail, SchedulerPart
 from platform_plugins.guards.sentinel import EVICTED, FLAGGED
 from platform_plugins.guards.sentinel.eviction import Scrubber
-from platform_plugins.guards.sentinel.fault import Fault
+from platform_plugins.guards.sentinel.fault import Fault, OwnRequest
 from platform_plugins.guards.sentinel.reading import faults_in
 from platform_plugins.log import get_logger
 
@@ -75,6 +75,9 @@ class SentinelScheduler(SchedulerPart):
         self, action: str, request: Request, fault: Fault, level: int = logging.WARNING
     ) -> str:
         message = fault.explain(request, self.config)
+        if isinstance(request, OwnRequest):
+            request.faults.append((fault, message))
+            return message
         # %r, because a client can choose part of its request id.
         logger.log(level, "%s request %r. %s", action, request.request_id, message)
         return message

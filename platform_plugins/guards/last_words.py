@@ -1,12 +1,13 @@
-"""Makes the reason why a worker did not start the last thing in the log.
+"""Makes the reason why an engine did not start the last thing in the log.
 
 vLLM's own last words are "See root cause above", a hundred lines further up.
 """
 
+import json
 import os
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,14 @@ from platform_plugins.mixing import Stock, patch
 _FILE = "PLATFORM_PLUGINS_LAST_WORDS"
 
 
-def pass_on_last_words() -> None:
+class StartupError(RuntimeError):
+    def __init__(self, message: str, details: Sequence[Any] = ()) -> None:
+        super().__init__(message)
+        self.details = details
+        """JSON, which reaches the front end with the message."""
+
+
+def pass_on() -> None:
     from vllm.v1.engine import utils
 
     name = f"vllm-last-words-{uuid.uuid4().hex}"
@@ -30,8 +38,9 @@ def pass_on_last_words() -> None:
         except RuntimeError:
             if not path.exists():
                 raise
-            cause = path.read_text(errors="replace")
-            raise RuntimeError(f"Engine core initialization failed. {cause}") from None
+            cause, details = json.loads(path.read_text())
+            message = f"Engine core initialization failed. {cause}"
+            raise StartupError(message, details) from None
         finally:
             path.unlink(missing_ok=True)
 
@@ -42,9 +51,9 @@ def keeping_last_words() -> Iterator[None]:
         yield
     except Exception as error:
         # The first rank's stay. Either way, the error itself goes on to the log.
-        with (
-            suppress(OSError),
-            open(os.environ.get(_FILE, ""), "x", errors="replace") as file,
-        ):
-            file.write(f"{type(error).__name__}: {error}")
+        words = [f"{type(error).__name__}: {error}", []]
+        if isinstance(error, StartupError):
+            words = [str(error), list(error.details)]
+        with suppress(OSError), open(os.environ.get(_FILE, ""), "x") as file:
+            json.dump(words, file)
         raise

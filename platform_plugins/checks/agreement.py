@@ -1,0 +1,168 @@
+"""The model against itself: decoding, and a cached prefix, against a fresh prefill."""
+
+import math
+import uuid
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean
+
+from platform_plugins.checks.asks import Answer, Check, Generate, Score, Tokens
+
+DECODED, CONTINUED = 20, 8
+_SHAKEN = 3
+ADDED = DECODED + CONTINUED + _SHAKEN + 1
+"""The most that a trial adds to its prompt."""
+REPEATS, _TRIES = 3, 5
+_TIMES_NOISE = 5
+# A greedy token is the likeliest of its own row, but for ties.
+_TIE = 0.1
+
+
+@dataclass(frozen=True)
+class Trial:
+    """Each gap is a mean, in nats a token."""
+
+    length: int
+    decoding: float = 0
+    cached: float = 0
+    """Of the tokens that follow a hit in the prefix cache."""
+    strays: int = 0
+    """Greedy tokens that were not the likeliest."""
+    failure: str | None = None
+    limit: float = math.inf
+    """The largest gap that rounding explains."""
+
+    @property
+    def gap(self) -> float:
+        return max(self.decoding, self.cached)
+
+    @property
+    def symptom(self) -> str | None:
+        if self.failure:
+            return "failure"
+        if self.decoding > self.limit:
+            return "decoding" if not self.strays else "strays"
+        return "strays" if self.strays else "cached" * (self.gap > self.limit) or None
+
+    def __str__(self) -> str:
+        start = f"With a prompt of {self.length:,} tokens,"
+        if self.failure:
+            return f"{start} the model fails. {self.failure}"
+        if self.strays:
+            return f"{start} greedy decoding emits tokens that are not the likeliest."
+        is_cached = self.symptom == "cached"
+        what = "output after a cached prefix" if is_cached else "decoding"
+        return (
+            f"{start} {what} differs from a fresh prefill of the same tokens by "
+            f"{self.cached if is_cached else self.decoding:.2f} nats a token, where "
+            f"rounding explains {self.limit:.2f}."
+        )
+
+
+@dataclass(frozen=True)
+class Standard:
+    floor: float
+    """No smaller gap is ever wrong. A larger one is held against the model's noise."""
+    is_greedy: bool = True
+    """False where the server is free to choose a token that is not the likeliest."""
+
+
+def trial(prompts: Sequence[Tokens], standard: Standard) -> Check[Trial]:
+    """The prompts are decoded together and scored alone. Returns the worst."""
+    salt = uuid.uuid4().hex
+    answers = yield [Generate(prompt, DECODED, salt) for prompt in prompts]
+    return (yield from follow_up(prompts, answers, salt, standard))
+
+
+def follow_up(
+    prompts: Sequence[Tokens],
+    answers: Sequence[Answer],
+    salt: str | None,
+    standard: Standard,
+) -> Check[Trial]:
+    """The rest of a trial, for greedy answers that were given earlier."""
+    if failure := _failure(answers):
+        return Trial(len(prompts[0]), failure=failure)
+    texts = [p + answer.tokens for p, answer in zip(prompts, answers, strict=True)]
+    sequels = yield [Generate(text, CONTINUED, salt) for text in texts]
+    trials = []
+    for prompt, answer, sequel in zip(prompts, answers, sequels, strict=True):
+        trials.append((yield from _compare(prompt, answer, sequel, standard)))
+    return max(trials, key=lambda t: (t.symptom is not None, t.gap))
+
+
+def repeated(attempt: Callable[[int], Check[Trial]]) -> Check[dict[int, Trial]]:
+    """The wrong trials by their numbers, if enough were. Otherwise one right trial."""
+    wrong: dict[int, Trial] = {}
+    for number in range(_TRIES):
+        if (found := (yield from attempt(number))).symptom:
+            wrong[number] = found
+        else:
+            right = {number: found}
+        if len(wrong) == REPEATS:
+            return wrong
+        if not wrong or number + 1 - len(wrong) > _TRIES - REPEATS:
+            break
+    return right
+
+
+def first(trials: dict[int, Trial]) -> Trial:
+    return next(iter(trials.values()))
+
+
+def why_unsound(answer: Answer) -> str | None:
+    if answer.failure:
+        return answer.failure
+    if not all(map(math.isfinite, answer.best)) or any(
+        map(math.isnan, answer.logprobs)
+    ):
+        return "Its logits are not finite."
+    return None
+
+
+def _failure(answers: Iterable[Answer]) -> str | None:
+    return next(filter(None, map(why_unsound, answers)), None)
+
+
+def _compare(
+    prompt: Tokens, answer: Answer, sequel: Answer, standard: Standard
+) -> Check[Trial]:
+    if failure := _failure([sequel]):
+        return Trial(len(prompt), failure=failure)
+    new = answer.tokens + sequel.tokens
+    (fresh,) = yield [Score(prompt + new, len(new))]
+    if failure := _failure([fresh]):
+        return Trial(len(prompt), failure=failure)
+    found = Trial(
+        len(prompt),
+        decoding=_gap(answer, fresh, 0, standard),
+        cached=_gap(sequel, fresh, len(answer.tokens), standard),
+        strays=_strays(answer) + _strays(sequel) if standard.is_greedy else 0,
+        limit=standard.floor,
+    )
+    if found.gap <= found.limit:
+        return found
+    # More tokens change the kernels' shapes, and show a model that looks ahead.
+    longer = prompt + new + prompt[-_SHAKEN:]
+    (shaken,) = yield [Score(longer, len(longer) - len(prompt), shaken=True)]
+    if failure := _failure([shaken]):
+        return Trial(len(prompt), failure=failure)
+    moves = [abs(a - b) for a, b in zip(fresh.logprobs, shaken.logprobs, strict=False)]
+    noise = max(_mean(moves), _mean(moves[len(answer.tokens) :]))
+    return replace(found, limit=max(found.limit, _TIMES_NOISE * noise))
+
+
+def _gap(answer: Answer, fresh: Answer, start: int, standard: Standard) -> float:
+    rows = slice(start, start + len(answer.tokens))
+    scores, best = fresh.logprobs[rows], fresh.best[rows]
+    moves = [abs(a - b) for a, b in zip(answer.logprobs, scores, strict=False)]
+    shortfalls = [a - b for a, b in zip(best, scores, strict=True)]
+    return max(_mean(moves), _mean(shortfalls) if standard.is_greedy else 0)
+
+
+def _strays(answer: Answer) -> int:
+    return sum(a - b > _TIE for a, b in zip(answer.best, answer.logprobs, strict=True))
+
+
+def _mean(values: list[float]) -> float:
+    return fmean(values) if values else 0

@@ -1,0 +1,187 @@
+"""Runs a check's requests through vLLM's scheduler, unseen by clients and metrics."""
+
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from vllm import SamplingParams
+from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
+from vllm.v1.request import Request, RequestStatus
+
+from platform_plugins.checks.asks import Answer, Ask, Check, Generate, Score
+from platform_plugins.guards.audit.examination import Feature
+from platform_plugins.guards.sentinel.eviction import cached_ids, evict_cached
+from platform_plugins.guards.sentinel.fault import Fault, OwnRequest
+from platform_plugins.mixing import Mixin, Stock, mix_into, patch
+
+# No front end has this index.
+_CLIENT = 1 << 20
+
+
+class AuditRequest(OwnRequest):
+    def __init__(self, ask: Ask, reads_cache: bool, hasher: Any) -> None:
+        name = f"audit-{uuid.uuid4().hex}"
+        wanted: dict[str, Any] = (
+            {"max_tokens": ask.count, "logprobs": 1}
+            if isinstance(ask, Generate)
+            else {
+                "max_tokens": 1,
+                "prompt_logprobs": 1,
+                "prompt_logprob_start": len(ask.prompt) - ask.count - 1,
+            }
+        )
+        params = SamplingParams(
+            temperature=0,
+            seed=0,  # or it would draw one, and shift those that --seed gives
+            ignore_eos=True,
+            skip_reading_prefix_cache=isinstance(ask, Score) or not reads_cache,
+            **wanted,
+        )
+        super().__init__(
+            name,
+            list(ask.prompt),
+            params,
+            None,
+            client_index=_CLIENT,
+            cache_salt=ask.salt if isinstance(ask, Generate) else name,
+            block_hasher=hasher,
+        )
+        self.ask, self.is_answered = ask, False
+        self._rows: list[list[float]] = []
+        self._error: str | None = None
+
+    def take(self, output: EngineCoreOutput, sampled: Any) -> None:
+        scores = output.new_prompt_logprobs_tensors
+        if rows := scores if isinstance(self.ask, Score) else sampled:
+            self._rows += rows.logprobs[:, :2].tolist()
+        if output.error:
+            self._error = output.error.message
+        self.is_answered = output.finished
+
+    def answer(self) -> Answer:
+        # A widening is a cure. A retry only hides the fault.
+        is_cured = any(f.diagnosis and f.diagnosis.widening for f, _ in self.faults)
+        if self._error or (self.faults and not is_cured):
+            return Answer(failure=self._error or self.faults[-1][1])
+        logprobs, best = zip(*self._rows, strict=True) if self._rows else ((), ())
+        return Answer(tuple(self.output_token_ids), logprobs, best)
+
+
+@dataclass
+class _Job:
+    check: Check[Any]
+    done: Callable[[Any], None]
+
+
+class Client:
+    """Of its own scheduler. It runs one check at a time."""
+
+    def __init__(self, scheduler: Any) -> None:
+        self._scheduler, self._cache = scheduler, scheduler.kv_cache_manager
+        self._job: _Job | None = None
+        self._hashes: set[Any] = set()
+        self._cached_by_users: set[int] = set()
+        self.hasher: Any = None
+        self.requests: dict[str, AuditRequest] = {}
+        self.without: Feature | None = None
+        self.allows_drafts = True
+        self.last_fault: Fault | None = None
+        self.notices: list[EngineCoreOutput] = []
+        """For every front end."""
+        mix_into(scheduler, _HidingRequests).audit_client = self
+
+        @patch(self._cache, "record_prefix_cache_stats")
+        def _(stock: Stock, request: Request, *args: Any) -> None:
+            if not isinstance(request, AuditRequest):
+                stock(request, *args)
+
+    @property
+    def is_busy(self) -> bool:
+        return self._job is not None
+
+    def start(
+        self, check: Check[Any], done: Callable[[Any], None], drafts: bool = True
+    ) -> None:
+        self._job, self.allows_drafts = _Job(check, done), drafts
+        self._advance(self._job, None)
+
+    def stop(self) -> None:
+        requests, self.requests = self.requests, {}
+        self._scheduler.finish_requests(list(requests), RequestStatus.FINISHED_ABORTED)
+        self._hashes.update(*(request.block_hashes for request in requests.values()))
+        evict_cached(self._cache, self._hashes, spare=self._cached_by_users)
+        self._hashes, self._cached_by_users = set(), set()
+        self._job = self.without = None
+
+    def take(self, outputs: EngineCoreOutputs) -> None:
+        packed = getattr(outputs, "packed_logprobs", None)  # since vLLM 0.36
+        for index, output in enumerate(outputs.outputs):
+            if request := self.requests.get(output.request_id):
+                sampled = getattr(output, "new_logprobs", None)
+                request.take(output, packed.slice_request(index) if packed else sampled)
+        requests = self.requests.values()
+        if self._job and all(request.is_answered for request in requests):
+            self._advance(self._job, [request.answer() for request in requests])
+
+    def _advance(self, job: _Job, answers: Any) -> None:
+        for request in self.requests.values():
+            self._hashes.update(request.block_hashes)
+            if request.faults:
+                self.last_fault = request.faults[-1][0]
+        try:
+            asks = job.check.send(answers)
+        except StopIteration as end:
+            self.stop()
+            return job.done(end.value)
+        self.requests = {}
+        for ask in asks:
+            request = AuditRequest(ask, self.without is not Feature.CACHE, self.hasher)
+            unseen = set(request.block_hashes) - self._hashes
+            self._cached_by_users |= cached_ids(self._cache, unseen)
+            self.requests[request.request_id] = request
+            self._scheduler.add_request(request)
+
+
+class _HidingRequests(Mixin):
+    audit_client: Client
+
+    def schedule(self, *args: Any, **kwargs: Any) -> Any:
+        client = self.audit_client
+        if not client.allows_drafts or client.without is Feature.DRAFTS:
+            for request in client.requests.values():
+                request.spec_token_ids = []
+        return super().schedule(*args, **kwargs)
+
+    def update_from_output(self, *args: Any, **kwargs: Any) -> Any:
+        outputs, client = super().update_from_output(*args, **kwargs), self.audit_client
+        if (ours := outputs.pop(_CLIENT, None)) is not None:
+            if stats := ours.scheduler_stats:
+                outputs.setdefault(0, EngineCoreOutputs()).scheduler_stats = stats
+            client.take(ours)
+        while client.notices:
+            notice = client.notices.pop(0)
+            for index in range(self.vllm_config.parallel_config._api_process_count):
+                outputs.setdefault(index, EngineCoreOutputs()).outputs.append(notice)
+        return outputs
+
+    def make_stats(self, *args: Any, **kwargs: Any) -> Any:
+        stats = super().make_stats(*args, **kwargs)
+        for request in self.audit_client.requests.values() if stats else ():
+            if request.status == RequestStatus.RUNNING:
+                stats.num_running_reqs -= 1
+            elif not request.is_finished():
+                stats.num_waiting_reqs -= 1
+        return stats
+
+    def finish_requests(self, request_ids: Any, *args: Any, **kwargs: Any) -> Any:
+        if request_ids is None:  # all of them, whose clients vLLM then tells
+            self.audit_client.stop()
+        return super().finish_requests(request_ids, *args, **kwargs)
+
+    def reset_prefix_cache(
+        self, reset_running_requests: bool = False, *args: Any, **kwargs: Any
+    ) -> Any:
+        if not reset_running_requests:  # it would fail while ours hold blocks
+            self.audit_client.stop()
+        return super().reset_prefix_cache(reset_running_requests, *args, **kwargs)

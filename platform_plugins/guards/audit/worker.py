@@ -1,0 +1,144 @@
+"""Says what the audit can vary, and runs the steps in which it does."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from vllm import SamplingParams
+from vllm.exceptions import VLLMValidationError
+from vllm.v1.worker.gpu.sample import prompt_logprob
+
+from platform_plugins.checks.agreement import ADDED
+from platform_plugins.guards.audit.remedies import has_narrow_cache, remedies
+from platform_plugins.guards.audit.scheduler import Describe, Description, Uncompiled
+from platform_plugins.guards.base import Mail, WorkerPart
+from platform_plugins.guards.held_model import HeldModel
+from platform_plugins.guards.tracing import Kind
+from platform_plugins.mixing import Mixin, Stock, mix_into, replaced
+
+# The spacing of float8's values.
+_CACHE_ROUNDING = 2**-3
+
+
+class AuditWorker(WorkerPart):
+    def loaded(self) -> None:
+        self.obstacle = _obstacle(self.config)
+        if not self.obstacle and self.owner.prompt_logprobs_worker:
+            mix_into(self.owner.prompt_logprobs_worker, _ScoringOnlyWantedRows)
+
+    def report(self, orders: Mail, findings: Mail) -> None:
+        if Describe not in orders or self.obstacle:
+            return
+        model = HeldModel.of(self.owner)
+        found = list(remedies(self.config, model.layers))
+        # Headroom has seen these tokens, so they overflow nothing.
+        words = tuple(dict.fromkeys(model.calibration_tokens))
+        is_eager = self.config.model_config.enforce_eager
+        findings.put(Description(words, not is_eager, found))
+
+    @contextmanager
+    def obeying(self, step: Any, orders: Mail) -> Iterator[None]:
+        if (order := orders.read(Uncompiled)) is None:
+            yield
+            return
+        model = HeldModel.of(self.owner)
+        is_narrow = has_narrow_cache(self.config)
+        with ExitStack() as stack:
+            batches = stack.enter_context(model.uncompiled_step())
+            for layer in model.layers if order.shaken else ():
+                size = torch.finfo(model.dtype).eps
+                if layer.kind is Kind.ATTENTION and is_narrow:
+                    size = _CACHE_ROUNDING
+                if layer.kind in (Kind.LINEAR, Kind.ATTENTION):
+                    shaken = partial(_shake, layer.module.forward, size, order, batches)
+                    stack.enter_context(replaced(layer.module, "forward", shaken))
+            yield
+
+
+def _shake(
+    forward: Stock, size: float, order: Uncompiled, batches: Any, *a: Any, **kw: Any
+) -> Any:
+    """Moves the requests' results by about their last digit, the same on every rank."""
+    result, batch = forward(*a, **kw), batches[-1]
+    values = result[0] if isinstance(result, tuple) else result
+    if torch.is_tensor(values) and len(values) == batch.num_tokens_after_padding:
+        for index, name in enumerate(batch.req_ids):
+            if name in order.shaken:
+                rows = values[
+                    slice(*batch.query_start_loc_np[index : index + 2].tolist())
+                ]
+                chance = np.random.default_rng(rows.shape[-1])
+                moves = chance.uniform(-size, size, rows.shape[-1]).astype(np.float32)
+                rows.copy_(rows.float() * (1 + torch.from_numpy(moves).to(rows.device)))
+    return result
+
+
+class _ScoringOnlyWantedRows(Mixin):
+    """vLLM scores every row of a step, for which a full card may have no memory."""
+
+    def compute_prompt_logprobs(
+        self, logits_fn: Any, hidden_states: Any, batch: Any, *args: Any
+    ) -> Any:
+        compute = partial(
+            super().compute_prompt_logprobs, logits_fn, hidden_states, batch, *args
+        )
+        wants = self.uses_prompt_logprobs[batch.idx_mapping_np]
+        if not wants.any():
+            return compute()
+        skipped = self.prompt_logprob_start[batch.idx_mapping_np]
+        skipped = (skipped - batch.num_computed_prefill_tokens_np).clip(0)
+        edges = batch.query_start_loc_np[: len(wants) + 1]
+        end = int(edges[1:][wants].max())
+        start = min(int((edges[:-1] + skipped)[wants].min()), end - 1)
+        stock = prompt_logprob.compute_prompt_logprobs_with_chunking
+
+        def score(tokens: torch.Tensor, states: torch.Tensor, *rest: Any) -> Any:
+            parts = stock(tokens[start:end], states[start:end], *rest)
+            whole = [part.new_zeros(len(tokens), *part.shape[1:]) for part in parts]
+            for padded, part in zip(whole, parts, strict=True):
+                padded[start:end] = part
+            return whole
+
+        with replaced(prompt_logprob, "compute_prompt_logprobs_with_chunking", score):
+            return compute()
+
+
+def _has_adapted_head(config: Any) -> bool:
+    try:
+        if config.lora_config:
+            config.lora_config.validate_prompt_logprobs(
+                SamplingParams(prompt_logprobs=1)
+            )
+    except VLLMValidationError:
+        return True
+    return False
+
+
+def _obstacle(config: Any) -> str | None:
+    model, parallel = config.model_config, config.parallel_config
+    if model.runner_type != "generate":  # nothing to do, which is not being off
+        return None
+    obstacles = {
+        "the weights are dummies": config.load_config.load_format == "dummy",
+        "a connector may serve only half of a request": (
+            config.kv_transfer_config
+            or config.ec_transfer_config
+            or config.is_mm_encoder_only
+        ),
+        "the model does not decode from text alone": (
+            model.is_encoder_decoder or model.is_diffusion
+        ),
+        "data-parallel experts must all step together": (
+            parallel.data_parallel_size > 1 and model.is_moe
+        ),
+        "this configuration cannot score a prompt": (
+            config.cache_config.kv_sharing_fast_prefill
+            or model.max_logprobs == 0
+            or _has_adapted_head(config)
+            or model.max_model_len < ADDED + 16
+        ),
+    }
+    return next((why for why, holds in obstacles.items() if holds), None)

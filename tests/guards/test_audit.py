@@ -1,0 +1,131 @@
+"""The audit, on devices whose output is finite and wrong."""
+
+import json
+import re
+import time
+
+import pytest
+import requests
+
+from tests.support.machines import SMALL, full
+from tests.support.models import random_prompt
+from tests.support.oracle import assert_greedy
+from tests.support.server import Server, startup_error
+
+# Importing that module would patch this process too.
+DEVICE = ("--worker-extension-cls", "tests.support.wrong_devices.WrongDevice")
+FLAGS = (*DEVICE, *SMALL, "--dtype=float16")
+NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 2}
+DRAFTS = ("--speculative-config", json.dumps(NGRAM | {"prompt_lookup_min": 1}))
+LONG = random_prompt(240, seed=1)
+AUDITED = "vllm:guard_audited_requests_total"
+DISAGREED = "vllm:guard_audit_disagreements_total"
+
+
+@pytest.fixture
+def model(checkpoints):
+    return checkpoints.tiny("llama")
+
+
+def refusal(model, fault, *flags, **options):
+    log = startup_error(model, *FLAGS, *flags, env={"WRONG": fault}, **options)
+    print(log[-6000:])
+    return re.findall("The audit refuses to serve. (.*)", log)[-1]
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.2)
+
+
+def serve_until_audited(server, prompt):
+    before = server.metric(AUDITED)
+    wait_for(lambda: server.complete(prompt, 20) and server.metric(AUDITED) > before)
+
+
+@full
+def test_no_other_guard_sees_a_wrong_decode(model):
+    with Server(model, *FLAGS, "--no-audit", env={"WRONG": "decode"}) as server:
+        choice = server.complete(LONG, 8, logprobs=0, ignore_eos=True)
+    with pytest.raises(AssertionError):
+        assert_greedy(model, choice, "float16")
+
+
+@pytest.mark.parametrize("fault", ["decode", pytest.param("nan", marks=full)])
+def test_a_wrong_kernel_gives_way_to_the_next(model, fault):
+    with Server(model, *FLAGS, env={"WRONG": fault}) as server:
+        choice = server.complete(LONG, 8, logprobs=0, ignore_eos=True)
+        assert "right without NATIVE_PAGED, so the audit serves with" in server.log
+        assert "audit-" not in server.log
+    assert_greedy(model, choice, "float16")
+
+
+@full
+@pytest.mark.parametrize(
+    ("fault", "flags", "words"),
+    [
+        ("hit", (), "after a cached prefix.*--no-enable-prefix-caching"),
+        ("stale", (), "decoding differs.*--enforce-eager"),
+        ("drafts", DRAFTS, "not the likeliest.*remove --speculative-config"),
+        ("batch", (), "only in a batch"),
+        ("every decode", (), "no better with --attention-backend TORCH_PAGED or"),
+        (
+            "decode",
+            ["--attention-backend=NATIVE_PAGED"],
+            "without NATIVE_PAGED: serve with --attention-backend TORCH_PAGED",
+        ),
+    ],
+    ids=lambda value: value if isinstance(value, str) and len(value) < 15 else "",
+)
+def test_start_up_stops_with_the_flag(model, fault, flags, words):
+    assert re.search(words, refusal(model, fault, *flags))
+
+
+@full
+def test_a_stale_graph_on_a_card(model):
+    flags = "--audit", "--no-enable-prefix-caching", "--max-model-len=48"
+    assert "--enforce-eager" in refusal(model, "stale", *flags, card="h100")
+
+
+@full
+def test_observing_only_says_so(model):
+    with Server(model, *FLAGS, "--guards=observe", env={"WRONG": "hit"}) as server:
+        assert "The audit would stop here" in server.log
+        wait_for(lambda: server.metric(DISAGREED) == 1)
+
+
+def test_while_serving(model):
+    with Server(model, *FLAGS, "--audit-share=1") as server:
+        assert "The audit passes, up to" in server.log
+        for name in ("prompt_tokens", "prefix_cache_queries", "generation_tokens"):
+            assert server.metric(f"vllm:{name}_total") < 20  # preflight's, at most
+
+        # Its requests count nowhere.
+        def count(name):
+            return server.metric(f"vllm:{name}_total") - before.get(name, 0)
+
+        before = {}
+        names = "prompt_tokens", "prefix_cache_queries", "request_success"
+        before = {name: count(name) for name in names}
+        serve_until_audited(server, LONG)
+        sent = count("request_success")
+        assert count("prompt_tokens") == count("prefix_cache_queries") == 240 * sent
+        assert server.metric(DISAGREED) == 0
+
+        # Other requests' values in a cached prefix: evicted, and nothing worse.
+        server.probe("swap_blocks")
+        spoilt = server.complete(LONG, 20, logprobs=0, ignore_eos=True)
+        with pytest.raises(AssertionError):
+            assert_greedy(model, spoilt, "float16")
+        wait_for(lambda: server.complete(LONG, 20) and server.metric(DISAGREED))
+        wait_for(lambda: "start-up check passes" in server.log)
+        assert_greedy(model, server.complete(LONG, 8, logprobs=0), "float16")
+        assert server.healthy()
+
+        server.probe("go_wrong", fault="every decode")
+        wait_for(lambda: server.complete(LONG, 20) and not server.healthy())
+        health = requests.get(f"{server.url}/health", timeout=30)
+        assert health.status_code == 503
+        assert "decoding differs from a fresh prefill" in health.text

@@ -1,0 +1,87 @@
+"""Devices whose output is finite and wrong. `WRONG` names the fault from the start."""
+
+import os
+
+import torch
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+from vllm.v1.worker.gpu.spec_decode import rejection_sampler
+
+from tests.support.probe import Probe
+
+_active = {os.environ.get("WRONG")}
+
+
+class WrongDevice(Probe):
+    def probe_go_wrong(self, fault):
+        _active.clear()
+        _active.add(fault)
+
+    def probe_swap_blocks(self):
+        """Every block in use gets the values of another."""
+        for cache in self._paged_caches():
+            used = cache.flatten(1).ne(0).any(dim=1).nonzero()[:, 0]
+            cache[used] = cache[used.roll(len(used) // 2)]
+
+
+def _attend(attend, backend):
+    def wrong(*args, output, **kwargs):
+        attend(*args, output=output, **kwargs)
+        step = args[5]
+        is_first_choice = backend == "NATIVE_PAGED"
+        for i, length in enumerate(step.seq_lens if step else ()):
+            rows = output[slice(*step.query_start_loc[i : i + 2])]
+            is_late_decode = len(rows) == 1 and length > 200
+            if "every decode" in _active and is_late_decode:
+                rows.zero_()
+            if "decode" in _active and is_late_decode and is_first_choice:
+                rows.zero_()
+            if "nan" in _active and length > 200 and is_first_choice:
+                rows.fill_(torch.nan)
+            if "batch" in _active and len(rows) == 1 and i:
+                rows.copy_(output[0])
+
+    return wrong
+
+
+def _add_requests(add):
+    def wrong(step):
+        for request in step.scheduled_new_reqs if "hit" in _active else ():
+            blocks, hits = request.block_ids[0], request.num_computed_tokens // 16
+            blocks[:hits] = [blocks[0]] * hits
+        return add(step)
+
+    return wrong
+
+
+def _accept(sample):
+    def wrong(logits, cache, drafts, *args, **kwargs):
+        favoured = logits.scatter(1, drafts.roll(-1).long().clamp(0)[:, None], 1e4)
+        return sample(favoured, cache, drafts, *args, **kwargs)
+
+    return wrong
+
+
+def _go_stale():
+    if "SIMULATED_CARD" in os.environ:
+        from tests.support.cards.graphs import Graph
+
+        Graph.replay = lambda self: None
+        return
+    from cpu_plugin.replay.steps import Recording
+
+    play = Recording.play
+    Recording.play = lambda self, new: play(self, self.inputs if self.checked else new)
+
+
+def _load_model(self, *args, load=GPUModelRunner.load_model, **kwargs):
+    load(self, *args, **kwargs)
+    if "stale" in _active:
+        return _go_stale()
+    if "drafts" in _active:
+        rejection_sampler.rejection_sample = _accept(rejection_sampler.rejection_sample)
+    self.add_requests = _add_requests(self.add_requests)
+    for layer in self.compilation_config.static_forward_context.values():
+        layer.impl.forward = _attend(layer.impl.forward, layer.attn_backend.get_name())
+
+
+GPUModelRunner.load_model = _load_model
