@@ -9,9 +9,11 @@ import torch
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.quantization.mxfp4 import GptOssMxfp4Config
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from platform_plugins.host import host
 from platform_plugins.mixing import Stock, patch
+from platform_plugins.quantization import gguf
 from platform_plugins.quantization.experts import DOWN, GATE, UP, PackedExpertsMethod
 from platform_plugins.quantization.mxfp4 import Mxfp4Format
 from platform_plugins.quantization.stock import (
@@ -23,6 +25,8 @@ from platform_plugins.quantization.stock import (
 Weights = Iterable[tuple[str, torch.Tensor]]
 
 _ALL_EXPERTS = re.compile(r"(.*\.experts)\.(w13|w2)_(weight|weight_scale|bias)")
+_GGUF_EXPERT = re.compile(r"(.*\.experts)\.([0-9]+)\.(gate|up|down)_proj\.(qweight\w*)")
+_SHARDS = {"gate": ("w13", GATE), "up": ("w13", UP), "down": ("w2", DOWN)}
 
 
 class GptOssConfig(GptOssMxfp4Config):
@@ -60,6 +64,13 @@ def patch_loading() -> None:
         ours: set[str] = set()
         return stock(self, _without_our_experts(self, weights, ours)) | ours
 
+    @patch(ParallelLMHead, "__init__")
+    def _(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> None:
+        config = get_current_vllm_config().quant_config
+        if config and config.get_name() == gguf.METHOD and len(args) == 2:
+            kwargs.setdefault("quant_config", config)
+        stock(self, *args, **kwargs)
+
 
 def _without_our_experts(
     model: Any, weights: Weights, loaded: set[str]
@@ -71,8 +82,16 @@ def _without_our_experts(
         if match and layer and isinstance(layer.quant_method, PackedExpertsMethod):
             _load(layer, match[2], match[3], tensor)
             loaded.add(f"{match[1]}.routed_experts.{match[2]}_{match[3]}")
+        elif match := _GGUF_EXPERT.fullmatch(name):
+            parent, expert, part, leaf = match.groups()
+            side, shard = _SHARDS[part]
+            # Another stage of the pipeline has the layers that are missing.
+            if layer := modules.get(f"{parent}.routed_experts"):
+                param = getattr(layer, f"{side}_{leaf}")
+                param.weight_loader(param, tensor, leaf, shard, int(expert))
         else:
-            yield name, tensor
+            # vLLM renames the embedding only if its tensor is called "weight".
+            yield name.replace("embed_tokens.qweight", "embedding.qweight"), tensor
 
 
 def _load(layer: Any, side: str, leaf: str, experts: torch.Tensor) -> None:

@@ -2,12 +2,18 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.gguf_converted import ConvertedFiles
 from tests.support.gguf_models import GgufFiles
 
 
 @pytest.fixture(scope="session")
 def files(tmp_path_factory):
     return GgufFiles(tmp_path_factory.mktemp("gguf"))
+
+
+@pytest.fixture(scope="session")
+def converted(tmp_path_factory):
+    return ConvertedFiles(tmp_path_factory.mktemp("converted"))
 
 
 @pytest.fixture(scope="session")

@@ -1,9 +1,6 @@
 """llama.cpp's own vocabulary files, and the ids that it expects of them."""
 
 import json
-import re
-import sys
-import tarfile
 import unicodedata
 from pathlib import Path
 
@@ -13,11 +10,10 @@ from transformers import AutoTokenizer
 from platform_plugins.quantization.gguf import splitting
 from platform_plugins.quantization.gguf.file import GgufFile
 from platform_plugins.quantization.gguf.folders import tokenizer_folder
-from tests.support.commands import run
+from tests.support.gguf_converter import llama_cpp_source
 from tests.support.gguf_models import llama_cpp
 
 pytestmark = pytest.mark.full
-RELEASE = "0.3.38"
 WITH_IDS = """command-r deepseek-coder deepseek-llm falcon gemma-4 gpt-2 llama-bpe
 llama-spm mpt phi-3 qwen2 qwen35 refact starcoder"""
 TEXTS = ["Hello  world, it's 12345!", "  caf\u00e9 \u4f60\u597d\n\n\U0001f999 x"]
@@ -25,23 +21,7 @@ TEXTS = ["Hello  world, it's 12345!", "  caf\u00e9 \u4f60\u597d\n\n\U0001f999 x"
 
 @pytest.fixture(scope="module")
 def folder():
-    """They come in the source package of llama-cpp-python."""
-    folder = Path(sys.prefix, f"llama-cpp-vocabularies-{RELEASE}")
-    if not (folder / "done").exists():
-        folder.mkdir(exist_ok=True)
-        pip = ("-m", "pip", "download", "--no-deps", "--no-binary=llama-cpp-python")
-        run(
-            "python", *pip, "--dest", folder, f"llama-cpp-python=={RELEASE}"
-        ).check_returncode()
-        with tarfile.open(archive := next(folder.glob("*.tar.gz"))) as files:
-            for member in files:
-                if re.search(r"/models/ggml-vocab-[^/]+$", member.name):
-                    (folder / Path(member.name).name).write_bytes(
-                        files.extractfile(member).read()
-                    )
-        archive.unlink()
-        (folder / "done").touch()
-    return folder
+    return llama_cpp_source() / "models"
 
 
 def load(path, tmp_path):
@@ -66,7 +46,9 @@ def test_the_expected_ids_and_back(folder, tmp_path, name):
             assert tokenizer.encode(text, add_special_tokens=False) == ids
 
 
-@pytest.mark.parametrize("name", ["baichuan", "llama-spm", "deepseek-coder", "qwen2"])
+@pytest.mark.parametrize(
+    "name", ["baichuan", "llama-spm", "deepseek-coder", "qwen2", "gemma-4"]
+)
 def test_markers_and_the_text_after_them(folder, tmp_path, name):
     path = folder / f"ggml-vocab-{name}.gguf"
     tokenizer = load(path, tmp_path)
@@ -74,3 +56,11 @@ def test_markers_and_the_text_after_them(folder, tmp_path, name):
     flags = ("--ids", "--no-escape", "--no-bos", "--prompt", text)
     expected = json.loads(llama_cpp("llama-tokenize", "--model", path, *flags))
     assert tokenizer.encode(text, add_special_tokens=False) == expected
+
+
+def test_phi3s_markers_swallow_the_space_after_them(folder, tmp_path):
+    path = folder / "ggml-vocab-phi-3.gguf"
+    text = "<|user|>\nHi there<|end|>\n<|assistant|>\n 1<|endoftext|>\nok"
+    flags = ("--ids", "--no-escape", "--no-bos", "--prompt", text)
+    expected = json.loads(llama_cpp("llama-tokenize", "--model", path, *flags))
+    assert load(path, tmp_path).encode(text, add_special_tokens=False) == expected

@@ -6,6 +6,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from platform_plugins.kernels.quantized.dequantize import dequantize
+from platform_plugins.quantization.gguf.architectures.qwen_hybrid import TILED
 from platform_plugins.quantization.gguf.file import GgufFile
 from platform_plugins.quantization.gguf.folders import config_folder
 from platform_plugins.quantization.gguf.format import GgufFormat, TiledHeadsFormat
@@ -17,16 +18,16 @@ from tests.support.gguf_writer import rope_factors, write_gguf
 from tests.support.models import random_prompt
 
 
-def restore(path, cache):
+def restore(path, cache, keep_packed=True):
     """The file's config, and each tensor as a layer would multiply by it."""
     file = GgufFile(path)
     config = AutoConfig.from_pretrained(config_folder(file, cache))
     plan = plan_weights(file, config)
-    stream = dict(stream_weights(file, plan, keep_packed=True, dtype=torch.float32))
+    stream = dict(stream_weights(file, plan, keep_packed, torch.float32))
     tensors = {name: t for name, t in stream.items() if ".qweight" not in name}
     for module in [n.removesuffix(".qweight") for n in stream if n.endswith("qweight")]:
         weight_format = GgufFormat()
-        if module.endswith("out_proj"):
+        if module.endswith("out_proj") and getattr(config, TILED):
             heads = (config.linear_num_key_heads, config.linear_value_head_dim)
             weight_format = TiledHeadsFormat(*heads)
         parts = {name: stream[f"{module}.{name}"] for name in GgufFormat.tensor_names}
@@ -63,6 +64,12 @@ def test_the_config_and_tensors_give_back_the_model(files, tmp_path, family, pre
     path = files.quantized(family, preset)
     expected = dequantized_model(family, path)
     assert_same_function(*restore(path, tmp_path), expected, tmp_path)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_file_of_floats_gives_back_the_model(files, tmp_path, family):
+    restored = restore(files.floats(family), tmp_path, keep_packed=False)
+    assert_same_function(*restored, gguf_models.source_model(family), tmp_path)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3"])

@@ -1,7 +1,7 @@
 """Writes a Transformers model as a float32 GGUF file, in llama.cpp's conventions.
 
-llama.cpp's converter is not packaged. `test_writer.py` holds this one to llama.cpp
-itself, which must compute the model's logits from the result.
+llama.cpp's converter takes seconds for each file. `test_writer.py` holds this one to
+llama.cpp itself, which must compute the model's logits from the result.
 """
 
 import json

@@ -22,6 +22,7 @@ from platform_plugins.quantization.gguf.generation_config import (
     special_token_ids,
 )
 from platform_plugins.quantization.gguf.model_config import model_config
+from platform_plugins.quantization.gguf.vision import multimodal_files
 from platform_plugins.quantization.gguf.weights import plan_weights
 
 logger = get_logger(__name__)
@@ -31,7 +32,7 @@ logger = get_logger(__name__)
 _ANY_MODEL = {"config.json": {"model_type": "llama"}}
 
 
-def config_folder(file: GgufFile, cache: Path) -> Path:
+def config_folder(file: GgufFile, cache: Path, mmproj: GgufFile | None = None) -> Path:
     """Also refuses a file whose tensors disagree with its own metadata."""
     with naming(file.path):
         config = model_config(file)
@@ -41,6 +42,8 @@ def config_folder(file: GgufFile, cache: Path) -> Path:
             "config.json": config | tokens,
             "generation_config.json": sampling_defaults(file.metadata) | tokens,
         }
+    if mmproj:
+        files |= multimodal_files(file, mmproj, config | tokens)
     # The digest covers the tensors' types, and so keeps compiled code apart too.
     return _cached(cache, "config", [file.digest, files], lambda: files)
 

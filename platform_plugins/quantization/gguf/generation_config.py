@@ -12,6 +12,7 @@ _END_MARKERS = {
     *("<|im_end|>", "<|end|>", "<|return|>", "<|call|>", "<|calls|>", "<|flush|>"),
     *("<end_of_turn>", "<end_of_utterance>", "<eos>", "<turn|>", "<|tool_response>"),
     *("<EOT>", "_<EOT>", "[EOT]", "[EOS]", "[e~[", "<|ifm|im_end|>"),
+    "<|observation|>",  # GLM-4 stops there for a tool's result
     "<\uff5cend\u2581of\u2581sentence\uff5c>",
 }
 _STOP_KEYS = ("EOS_ID", "EOT_ID", "EOM_ID", "FIM_PAD_ID", "FIM_REP_ID", "FIM_SEP_ID")
@@ -47,13 +48,14 @@ def special_token_ids(metadata: Metadata, vocab_size: int) -> dict[str, Any]:
     if Keys.Tokenizer.LIST in metadata:
         tokens = metadata.array(Keys.Tokenizer.LIST, str)
         markers = _END_MARKERS | {"</s>"}  # in Qwen and Gemma, that one is plain HTML
-        if {"<|return|>", "<|flush|>"} & set(tokens):
-            markers -= {"<|end|>"}  # which then ends a message, and not the turn
         stops += [
             index
             for index, kind in enumerate(token_types(metadata, tokens))
             if kind == TokenType.CONTROL and tokens[index] in markers
         ]
+        if {"<|return|>", "<|flush|>"} & set(tokens):
+            # Beside those it ends a message, and not the turn.
+            stops = [i for i in stops if i is not None and tokens[i] != "<|end|>"]
     return {
         "bos_token_id": token_id(metadata, Keys.Tokenizer.BOS_ID, vocab_size),
         "eos_token_id": [i for i in dict.fromkeys(stops) if i is not None] or None,

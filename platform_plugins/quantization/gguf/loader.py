@@ -12,6 +12,7 @@ from platform_plugins.quantization.errors import CheckpointError
 from platform_plugins.quantization.gguf import METHOD
 from platform_plugins.quantization.gguf.file import GgufFile, naming
 from platform_plugins.quantization.gguf.reference import is_gguf
+from platform_plugins.quantization.gguf.vision import PATH_KEY, multimodal_weights
 from platform_plugins.quantization.gguf.weights import (
     first_unfit_tensor,
     plan_weights,
@@ -40,12 +41,18 @@ class GgufLoader(BaseModelLoader):
             # Again, because --hf-overrides may have changed the config.
             plan = plan_weights(file, model_config.hf_text_config)
         keep_packed = model_config.quantization == METHOD
-        return stream_weights(file, plan, keep_packed, model_config.dtype)
+        weights = stream_weights(file, plan, keep_packed, model_config.dtype)
+        mmproj = _mmproj(model_config)
+        return multimodal_weights(weights, mmproj, model_config) if mmproj else weights
 
     def first_unfit_tensor(self, model_config: ModelConfig) -> str | None:
         """For preflight, which wants the file's own name for it."""
         file = GgufFile(Path(model_config.model_weights))
-        return first_unfit_tensor(file, model_config.dtype)
+        fault = first_unfit_tensor(file, model_config.dtype)
+        if fault is None and (mmproj := _mmproj(model_config)):
+            fault = first_unfit_tensor(mmproj, model_config.dtype)
+            return fault and f"{mmproj.path.name}'s {fault}"
+        return fault
 
     def load_weights(self, model: Any, model_config: ModelConfig) -> None:
         loaded = model.load_weights(self.get_all_weights(model_config, model))
@@ -60,3 +67,8 @@ class GgufLoader(BaseModelLoader):
                 f"Cannot load {model_config.model_weights}: it has nothing for "
                 f"{', '.join(unloaded)} in {type(model).__name__}."
             )
+
+
+def _mmproj(model_config: ModelConfig) -> GgufFile | None:
+    path = getattr(model_config.hf_config, PATH_KEY, None)
+    return GgufFile(Path(path)) if path else None

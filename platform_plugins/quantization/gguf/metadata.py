@@ -58,6 +58,20 @@ class Metadata:
         wanted = f"an array of {length or 'some'} {kind.__name__} values"
         return self._read(key, None, is_valid, wanted)
 
+    def per_layer(self, key: str, num_layers: int) -> list[int]:
+        """A positive integer for each layer, or one for all."""
+        if not isinstance(self.get(key), list):
+            return [self.integer(key)] * num_layers
+        values = self.array(key, int, num_layers)
+        if min(values) < 1:
+            raise self.refusal(key, "positive in every layer")
+        return values
+
+    def require(self, key: str, value: float, why: str) -> None:
+        """The field is absent, or has the one value that can be served."""
+        if self.get(key) not in (None, value):
+            raise self.refusal(key, f"{value}, {why}")
+
     def refusal(self, key: str, wanted: str) -> CheckpointError:
         value = self.get(key)
         found = "missing" if value is None else reprlib.repr(value)

@@ -12,6 +12,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 from platform_plugins.quantization.embedding import PackedEmbeddingMethod
 from platform_plugins.quantization.experts import PackedExpertsMethod
 from platform_plugins.quantization.gguf import METHOD
+from platform_plugins.quantization.gguf.architectures.qwen_hybrid import TILED
 from platform_plugins.quantization.gguf.format import GgufFormat, TiledHeadsFormat
 from platform_plugins.quantization.linear import PackedLinearMethod
 
@@ -48,8 +49,11 @@ class GgufConfig(QuantizationConfig):
             return None
         if prefix.endswith(".gate"):  # a router, which llama.cpp does not quantize
             return UnquantizedLinearMethod()
+        if "visual" in prefix.split("."):  # an mmproj, which is loaded as floats
+            return UnquantizedLinearMethod()
         if prefix.endswith(".linear_attn.out_proj"):
             config = get_current_vllm_config().model_config.hf_text_config
             heads = (config.linear_num_key_heads, config.linear_value_head_dim)
-            return PackedLinearMethod(TiledHeadsFormat(*heads))
+            if getattr(config, TILED):
+                return PackedLinearMethod(TiledHeadsFormat(*heads))
         return PackedLinearMethod(GgufFormat())

@@ -26,13 +26,28 @@ def is_gguf(model: str) -> bool:
     return model.lower().endswith(".gguf") or bool(_TAGGED.fullmatch(model))
 
 
+def is_mmproj(path: Path) -> bool:
+    """By its name: a vision encoder, which has the same tags as its model."""
+    return "mmproj" in path.name.lower() and path.suffix.lower() == ".gguf"
+
+
+def source_of(model: str) -> str | None:
+    """The repository or folder in a name like owner/name:Q4_K_M."""
+    tagged = None if os.path.isfile(model) else _TAGGED.fullmatch(model)
+    return tagged["source"] if tagged else None
+
+
 def locate(
     model: str,
     revision: str | None = None,
     token: bool | str | None = None,
     download_dir: str | None = None,
+    mmproj: bool = False,
 ) -> Path:
-    """The file that `model` names, downloaded if need be."""
+    """The file that `model` names, downloaded if need be.
+
+    `mmproj` says whether a tag such as F16 means the vision encoder or the model.
+    """
     if os.path.isfile(model):
         # Not resolved: in the hub's cache, only the links have the parts' names.
         return Path(model).absolute()
@@ -43,6 +58,13 @@ def locate(
             "owner/name:Q4_K_M or owner/name:file.gguf."
         )
     source, patterns = tagged["source"], _patterns(tagged["tag"])
+    is_file_name = tagged["tag"].endswith(".gguf")
+    if mmproj and not is_file_name:
+        patterns = [
+            form
+            for pattern in patterns
+            for form in (f"*mmproj{pattern}", pattern.replace(".gguf", "?mmproj.gguf"))
+        ]
     if not os.path.isdir(source):
         from huggingface_hub import snapshot_download
 
@@ -52,14 +74,14 @@ def locate(
             token=token,
             cache_dir=download_dir,
             allow_patterns=patterns,
-            ignore_patterns="*mmproj*",
+            ignore_patterns=None if mmproj or is_file_name else "*mmproj*",
         )
     folder = Path(source).absolute()
     found = [
         path
         for path in sorted(folder.rglob("*.gguf"))
         if any(fnmatchcase(path.relative_to(folder).as_posix(), p) for p in patterns)
-        and "mmproj" not in path.name  # a vision encoder, with the same tags
+        and (is_file_name or is_mmproj(path) == mmproj)
     ]
     models = {(p.parent, SPLIT_NAME.sub(r"\g<stem>.gguf", p.name)) for p in found}
     if len(models) != 1:

@@ -1,9 +1,10 @@
 """Lets vLLM take a GGUF file as its model."""
 
 import functools
+import sys
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import vllm.envs
 from vllm.config import VllmConfig
@@ -13,10 +14,17 @@ from vllm.tokenizers import registry
 
 from platform_plugins.log import get_logger
 from platform_plugins.mixing import Stock, patch
+from platform_plugins.options import OptionError, read_options
+from platform_plugins.quantization.errors import CheckpointError
 from platform_plugins.quantization.gguf import METHOD
-from platform_plugins.quantization.gguf.reference import is_gguf, locate
+from platform_plugins.quantization.gguf.reference import is_gguf, locate, source_of
+
+if TYPE_CHECKING:
+    from platform_plugins.quantization.gguf.file import GgufFile
 
 logger = get_logger(__name__)
+
+_OTHER_PLUGIN = "vllm_gguf_plugin"
 
 
 def register_gguf() -> None:
@@ -61,6 +69,12 @@ def _redirecting(create: Stock, self: Any, *args: Any, **kwargs: Any) -> Any:
     elif self.load_format == "gguf" and is_gguf(self.model_weights):
         # vllm-gguf-plugin wraps this method too, and has moved the name there.
         _redirect(self, self.model_weights)
+    mmproj = read_options(self.additional_config).mmproj
+    if mmproj is not None and self.load_format != METHOD:
+        raise OptionError(
+            f"--mmproj needs a qwen35 or qwen35moe GGUF file as the model, and "
+            f"{self.model} is not one. Leave --mmproj out."
+        )
     return create(self, *args, **kwargs)
 
 
@@ -71,6 +85,7 @@ def _redirect(args: arg_utils.EngineArgs, model: str) -> None:
         config_folder,
         tokenizer_folder,
     )
+    from platform_plugins.quantization.gguf.vision_choice import choose_mmproj
 
     for option in ("quantization", "load_format", "config_format"):
         if (value := getattr(args, option)) not in (None, "auto", "hf", "gguf", METHOD):
@@ -85,7 +100,11 @@ def _redirect(args: arg_utils.EngineArgs, model: str) -> None:
 
     cache = _cache()
     file = open_file(model, args.revision)
-    args.model = str(config_folder(file, cache))
+    if not _is_ours(file):
+        _hand_over(args, model, file)
+        return
+    mmproj = choose_mmproj(args, model, file)
+    args.model = str(config_folder(file, cache, mmproj))
     tokenizer = str(args.tokenizer or model)
     if args.skip_tokenizer_init:
         args.tokenizer = args.model
@@ -101,12 +120,69 @@ def _redirect(args: arg_utils.EngineArgs, model: str) -> None:
     args.quantization = METHOD if file.is_quantized else None
     if file.is_quantized:
         _register_quantization()
-    other_plugin = ", not vllm-gguf-plugin," if find_spec("vllm_gguf_plugin") else ""
+    other_plugin = ", not vllm-gguf-plugin," if find_spec(_OTHER_PLUGIN) else ""
     logger.info(
         "vllm-platform-plugins%s loads %s. Its config is in %s.",
         other_plugin,
         file.path,
         args.model,
+    )
+    if mmproj:
+        logger.info("Images and videos go through %s.", mmproj.path)
+
+
+def _is_ours(file: "GgufFile") -> bool:
+    """False if it is for vllm-gguf-plugin. Refuses a file that is for neither."""
+    from platform_plugins.quantization.gguf.file import naming
+    from platform_plugins.quantization.gguf.model_config import (
+        is_readable,
+        model_config,
+    )
+    from platform_plugins.quantization.gguf.vision import MMPROJ_ARCHITECTURE
+
+    with naming(file.path):
+        architecture = file.metadata.architecture
+        if architecture == MMPROJ_ARCHITECTURE:
+            raise CheckpointError(
+                "it is an mmproj, which holds only a model's encoder. Serve the "
+                "model's own GGUF file, and give this one with --mmproj."
+            )
+        if is_readable(architecture):
+            return True
+        if _OTHER_PLUGIN in sys.modules:  # installed, and VLLM_PLUGINS allows it
+            return False
+        remedy = "install it"
+        if find_spec(_OTHER_PLUGIN):
+            remedy = "it is installed, but vLLM has not loaded it (see VLLM_PLUGINS)"
+        try:
+            model_config(file)  # for its refusal, which lists what we read
+        except CheckpointError as error:
+            raise CheckpointError(
+                f"{error} vllm-gguf-plugin reads other architectures: {remedy}."
+            ) from None
+    return True
+
+
+def _hand_over(args: arg_utils.EngineArgs, model: str, file: "GgufFile") -> None:
+    """Leaves a plain path, since vllm-gguf-plugin knows fewer kinds of name."""
+    _log_handing_over(file.path, file.metadata.architecture)
+    if args.model != model:
+        return  # it has taken the arguments already
+    has_config = args.hf_config_path or not is_gguf(str(args.tokenizer or model))
+    if not has_config and (source := source_of(model)):
+        args.hf_config_path = source
+    args.model = str(file.path)
+    args.served_model_name = args.served_model_name or model
+
+
+@functools.cache  # both patched methods come here
+def _log_handing_over(path: Path, architecture: str) -> None:
+    logger.info(
+        "vllm-gguf-plugin loads %s, since vllm-platform-plugins does not read the "
+        "architecture %r. It needs the original's config.json and tokenizer: beside "
+        "the file, or from --tokenizer owner/original.",
+        path,
+        architecture,
     )
 
 

@@ -36,6 +36,8 @@ _SPECIAL_TOKENS = {
 _OTHERWISE = "or else give the original's with --tokenizer"
 _WHOLE = (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN)
 _SPACE = "\u2581"
+# The file does not say that Phi-3's other markers swallow the white space after them.
+_PHI3_KEEPS_SPACE_AFTER = ("<unk>", "<s>", "<|endoftext|>")
 
 
 def tokenizer_files(metadata: Metadata) -> dict[str, Any]:
@@ -51,8 +53,14 @@ def tokenizer_files(metadata: Metadata) -> dict[str, Any]:
     }
     family = metadata.text(_KEYS.PRE, "default")
     vocabulary = {token: index for index, token in enumerate(tokens)}
+    is_phi3 = (metadata.architecture, kind) == ("phi3", "llama")
     added = [
-        AddedToken(token, special=role != TokenType.USER_DEFINED, normalized=False)
+        AddedToken(
+            token,
+            special=role != TokenType.USER_DEFINED,
+            normalized=False,
+            rstrip=is_phi3 and token not in _PHI3_KEEPS_SPACE_AFTER,
+        )
         for token, role in zip(tokens, token_types(metadata, tokens), strict=True)
         if role in _WHOLE and token
     ]
@@ -63,7 +71,8 @@ def tokenizer_files(metadata: Metadata) -> dict[str, Any]:
     tokenizer.add_tokens(added)
 
     has_bos = kind != "gpt2" or family in splitting.STARTING_WITH_BOS
-    add_bos = metadata.flag(_KEYS.ADD_BOS, has_bos)
+    # The first Gemma 4 files say not to, and llama.cpp overrules them too.
+    add_bos = metadata.flag(_KEYS.ADD_BOS, has_bos) or kind == "gemma4"
     add_eos = metadata.flag(_KEYS.ADD_EOS, False)
     before = ["bos_token"] if add_bos and "bos_token" in ids else []
     after = ["eos_token"] if add_eos and "eos_token" in ids else []

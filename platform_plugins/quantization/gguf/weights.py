@@ -1,7 +1,6 @@
 """Checks a file's tensors against a model, and streams them under its names."""
 
 import re
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -9,9 +8,13 @@ import torch
 from platform_plugins.kernels.quantized.dequantize import FLOAT_TYPES, dequantize
 from platform_plugins.kernels.quantized.weight import PackedWeight
 from platform_plugins.quantization.errors import CheckpointError
+from platform_plugins.quantization.gguf.architectures import (
+    ARCHITECTURES,
+    architecture_of,
+)
 from platform_plugins.quantization.gguf.file import GgufFile
 from platform_plugins.quantization.gguf.header import TensorInfo
-from platform_plugins.quantization.gguf.layout import Target, expected_tensors
+from platform_plugins.quantization.gguf.layout import Target, Weights
 from platform_plugins.quantization.gguf.rope import FACTORS
 
 # llama.cpp's converter can stack the rows of matrices that share an input.
@@ -28,16 +31,23 @@ Plan = dict[str, list[Target]]
 
 def plan_weights(file: GgufFile, config: Any) -> Plan:
     """Where each of the file's tensors goes. Refuses a file that does not fit."""
-    wanted = expected_tensors(config)
+    architecture = architecture_of(file)
+    wanted: Plan = {}
+    for name, target in architecture.tensors(file, config):
+        wanted.setdefault(name, []).append(target)
+    unloaded = {
+        FACTORS,
+        *(architecture.unloaded(config) if architecture.unloaded else ()),
+    }
     plan: Plan = {}
     unused = []
     for name in file.tensors:
         parts = [name] if name in wanted else _fused_parts(name)
         if parts and all(part in wanted for part in parts):
-            plan[name] = [wanted.pop(part) for part in parts]
-        elif name != FACTORS and not _predicts_ahead(file, name):
+            plan[name] = [target for part in parts for target in wanted.pop(part)]
+        elif name not in unloaded and not _predicts_ahead(file, name):
             unused.append(name)
-    model = f"a {config.model_type} model of {config.num_hidden_layers} layers"
+    model = f"a {file.metadata.architecture} model of {config.num_hidden_layers} layers"
     problems = []
     if wanted:
         problems.append(f"it lacks {_some(list(wanted))}, which {model} needs")
@@ -52,16 +62,28 @@ def plan_weights(file: GgufFile, config: Any) -> Plan:
 
 def stream_weights(
     file: GgufFile, plan: Plan, keep_packed: bool, dtype: torch.dtype
-) -> Iterator[tuple[str, torch.Tensor]]:
+) -> Weights:
     """A packed matrix comes as `GgufFormat`'s tensors, in place of `weight`."""
+    weights = _restored(file, plan, keep_packed, dtype)
+    architecture = ARCHITECTURES.get(file.metadata.architecture)  # None for an encoder
+    if architecture and architecture.regroup:
+        return architecture.regroup(file, weights)
+    return weights
+
+
+def _restored(
+    file: GgufFile, plan: Plan, keep_packed: bool, dtype: torch.dtype
+) -> Weights:
     for source, targets in plan.items():
         info, data = file.tensors[source], file.read(source)
         if len(info.shape) == 1:
             data = _values(info, data)
+        if unmix := targets[0].unmix:
+            data = unmix(data)
         axis = _row_axis(info.shape)
         pieces = data.split([target.shape[axis] for target in targets], axis)
         for target, piece in zip(targets, pieces, strict=True):
-            is_stacked = len(target.shape) == 3
+            is_stacked = "{}" in target.name
             for expert, rows in enumerate(piece if is_stacked else [piece]):
                 name = target.name.format(expert)
                 rows = target.reorder(rows) if target.reorder else rows

@@ -1,0 +1,40 @@
+"""The architectures that are read, by their `general.architecture`."""
+
+from gguf import Keys
+
+from platform_plugins.quantization.gguf.architectures import (
+    gemma,
+    gemma4,
+    glm4,
+    gpt_oss,
+    llama,
+    phi3,
+    qwen,
+    qwen_hybrid,
+)
+from platform_plugins.quantization.gguf.file import GgufFile
+from platform_plugins.quantization.gguf.layout import Architecture
+
+ARCHITECTURES = {
+    "llama": llama.LLAMA,
+    "qwen2": qwen.QWEN2,
+    "qwen3": qwen.QWEN3,
+    "qwen3moe": qwen.QWEN3_MOE,
+    "qwen3next": qwen_hybrid.QWEN3_NEXT,
+    "qwen35": qwen_hybrid.QWEN3_5,
+    "qwen35moe": qwen_hybrid.QWEN3_5_MOE,
+    "gemma": gemma.GEMMA,
+    "gemma2": gemma.GEMMA2,
+    "gemma3": gemma.GEMMA3,
+    "gemma4": gemma4.GEMMA4,
+    "gpt-oss": gpt_oss.GPT_OSS,
+    "phi3": phi3.PHI3,
+    "glm4": glm4.GLM4,
+}
+
+
+def architecture_of(file: GgufFile) -> Architecture:
+    if file.metadata.architecture not in ARCHITECTURES:
+        known = f"one of {', '.join(ARCHITECTURES)}"
+        raise file.metadata.refusal(Keys.General.ARCHITECTURE, known)
+    return ARCHITECTURES[file.metadata.architecture]

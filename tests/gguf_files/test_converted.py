@@ -1,0 +1,60 @@
+"""Files from llama.cpp's converter, served, against Transformers on their sources."""
+
+import pytest
+
+from tests.support.models import random_prompt
+from tests.support.oracle import assert_greedy
+from tests.support.server import PROBE, Server
+
+pytestmark = pytest.mark.full
+FLOAT32 = ("--dtype", "float32")
+SHORT = ("--max-model-len", 256)
+
+
+def check(path, reference, env, *flags, lengths=(1, 17, 150)):
+    prompts = [random_prompt(length, seed=length) for length in lengths]
+    with Server(path, *FLOAT32, *PROBE, *flags, env=env) as server:
+        choices = server.complete_together(prompts, 8, logprobs=0, ignore_eos=True)
+        weight_bytes = sum(server.probe("weight_bytes"))
+    for choice in choices:
+        assert_greedy(reference, choice, "float32")
+    return weight_bytes
+
+
+@pytest.mark.parametrize(
+    "name", ["gemma4-e", "gemma4-moe", "gpt-oss", "phi3-window", "glm4"]
+)
+def test_quantized(converted, env, name):
+    path = converted.quantized(name, "Q4_K_M")
+    weight_bytes = check(path, converted.dequantized(name, path), env, *SHORT)
+    assert weight_bytes <= 1.15 * path.stat().st_size
+
+
+@pytest.mark.parametrize("name", ["gemma4-e", "gemma4-moe", "gpt-oss", "glm4"])
+def test_on_two_workers(converted, env, name):
+    path = converted.quantized(name, "Q8_0")
+    check(path, converted.dequantized(name, path), env, *SHORT, "-tp", 2)
+
+
+@pytest.mark.parametrize("name", ["gemma4-moe", "gpt-oss"])
+def test_floats(converted, env, name):
+    check(converted.floats(name), converted.checkpoint(name), env, *SHORT)
+
+
+def test_gpt_oss_with_only_its_experts_quantized(converted, env):
+    check(converted.mxfp4("gpt-oss"), converted.checkpoint("gpt-oss"), env, *SHORT)
+
+
+@pytest.mark.parametrize(
+    ("flags", "lengths"), [((), (1, 50)), (SHORT, (70, 150))], ids=["short", "long"]
+)
+def test_longropes_factors_follow_the_servers_length(converted, env, flags, lengths):
+    path = converted.quantized("phi3-long", "Q4_K_M")
+    check(path, converted.dequantized("phi3-long", path), env, *flags, lengths=lengths)
+
+
+def test_qwen3_next_on_a_card(converted, env):
+    path = converted.quantized("qwen3next", "Q4_K_M")
+    with Server(path, "--dtype", "float16", env=env, card="t4") as server:
+        choice = server.complete(random_prompt(6, seed=1), 3, logprobs=0)
+    assert_greedy(converted.dequantized("qwen3next", path), choice, "float16")
