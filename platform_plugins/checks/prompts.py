@@ -10,6 +10,10 @@ PROSE = (
     "fresh bread filled the street. The children walked to school together, and in the "
     "afternoon they played in the fields until it was time to go home for dinner."
 )
+MORE_WORDS = (
+    " water stone green music table seven window paper horse light money garden"
+    " winter market doctor letter island mountain number yellow animal station"
+)
 _PHRASE = 6
 
 

@@ -25,5 +25,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         )
         command.add_arguments(subparser)
         subparser.set_defaults(run=command.run)
-    args = parser.parse_args(argv)
+    args, others = parser.parse_known_args(argv)
+    if others and "others" not in args:
+        parser.error(f"unrecognized arguments: {' '.join(others)}")
+    args.others = others
     return args.run(args)

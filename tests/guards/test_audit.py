@@ -67,7 +67,7 @@ def test_a_wrong_kernel_gives_way_to_the_next(model, fault):
     ("fault", "flags", "words"),
     [
         ("hit", (), "after a cached prefix.*--no-enable-prefix-caching"),
-        ("stale", (), "decoding differs.*--enforce-eager"),
+        ("stale", (), "differs from a fresh prefill.*--enforce-eager"),
         ("drafts", DRAFTS, "not the likeliest.*remove --speculative-config"),
         ("batch", (), "only in a batch"),
         ("every decode", (), "no better with --attention-backend TORCH_PAGED or"),

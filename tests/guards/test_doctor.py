@@ -5,10 +5,12 @@ import shutil
 
 import pytest
 from safetensors.torch import load_file, save_file
+from transformers import AutoModel
 
+from tests.guards.test_readiness import before_a_gelu, bert
 from tests.support import overflows
 from tests.support.commands import run
-from tests.support.models import DISTILGPT2, TRAP_TOKEN
+from tests.support.models import DISTILGPT2, SMOLLM2, TRAP_TOKEN, damaged
 from tests.support.quantize import Scheme, write_quantized
 
 full = pytest.mark.full
@@ -20,6 +22,10 @@ def doctor(model, *arguments):
     report = json.loads(result.stdout, parse_constant=pytest.fail)
     assert result.returncode == (0 if report["healthy"] else 1)
     return report
+
+
+def results(report):
+    return {check["name"]: check["result"] for check in report["checks"]}
 
 
 @full
@@ -34,6 +40,7 @@ def test_it_finds_an_overflow_and_its_cure(checkpoints, tmp_path):
     assert peaks["model.layers.10"] < 65504 < peaks["model.layers.11"]
     assert report["healthy"]
     assert report["logprob_gap"] < 0.01
+    assert set(results(report).values()) == {"right"}
     assert picture.read_bytes().startswith(b"\x89PNG")
 
 
@@ -80,6 +87,34 @@ def test_a_refusal_is_the_verdict(checkpoints, tmp_path):
     del tensors["lm_head.weight"]
     save_file({n: t.clone() for n, t in tensors.items()}, model / "model.safetensors")
     assert "lacks lm_head.weight" in doctor(model)["verdict"]
+
+
+@full
+def test_it_takes_the_deployments_flags_and_shows_the_answer(tmp_path):
+    (config := tmp_path / "config.yaml").write_text(
+        f"model: {SMOLLM2}\ndtype: float16\nmax-model-len: 300\napi-key: secret\n"
+    )
+    question = "What is the capital of Italy?"
+    report = doctor("--config", config, "--prompt", question, "--no-headroom")
+    assert "Rome" in report["answer"]
+    assert report["dtype"] == "float16"
+    assert 200 < report["gaps"][-1][0] < 300
+    assert "measured no peaks" in report["notes"][0]
+
+
+@full
+def test_an_embedding_model_that_fails_is_not_called_cured(checkpoints):
+    model = bert(checkpoints, AutoModel, before_a_gelu)
+    report = doctor(model, "--dtype=half", "--no-preflight")
+    assert not report["healthy"]
+    assert "cures" not in report["verdict"]
+
+
+@full
+def test_a_damaged_tensor_is_named(checkpoints, tmp_path):
+    name = "model.layers.1.mlp.up_proj.weight"
+    model = damaged(checkpoints.tiny("llama"), tmp_path, name, float("nan"))
+    assert name in doctor(model)["verdict"]
 
 
 def test_a_picture_that_cannot_be_written_is_refused_at_once():

@@ -43,10 +43,11 @@ def _attend(attend, backend):
     return wrong
 
 
-def _add_requests(add):
+def _add_requests(add, cache_config):
     def wrong(step):
         for request in step.scheduled_new_reqs if "hit" in _active else ():
-            blocks, hits = request.block_ids[0], request.num_computed_tokens // 16
+            blocks = request.block_ids[0]
+            hits = request.num_computed_tokens // cache_config.block_size
             blocks[:hits] = [blocks[0]] * hits
         return add(step)
 
@@ -79,7 +80,7 @@ def _load_model(self, *args, load=GPUModelRunner.load_model, **kwargs):
         return _go_stale()
     if "drafts" in _active:
         rejection_sampler.rejection_sample = _accept(rejection_sampler.rejection_sample)
-    self.add_requests = _add_requests(self.add_requests)
+    self.add_requests = _add_requests(self.add_requests, self.cache_config)
     for layer in self.compilation_config.static_forward_context.values():
         layer.impl.forward = _attend(layer.impl.forward, layer.attn_backend.get_name())
 

@@ -1,120 +1,69 @@
-"""Loads a model as `vllm serve` would, and measures it."""
+"""Serves a model as `vllm serve` would, and measures it inside and out."""
 
-import argparse
-import gc
+import json
 import math
 import re
 from collections.abc import Callable, Sequence
+from statistics import fmean
 from typing import Any
 
-import torch
-
-from platform_plugins.cli.doctor.reference import Unavailable, reference_logprobs
-from platform_plugins.cli.doctor.report import MAX_PROMPT_TOKENS, LayerPeak, Report
-
-TEXT = (
-    "The village stood at the foot of a hill, where the river turned to the south. "
-    "Every morning the baker opened his shop before the sun came up, and the smell of "
-    "fresh bread filled the street. The children walked to school together, and in the "
-    "afternoon they played in the fields until it was time to go home for dinner."
-)
+from platform_plugins.checks.asks import Answer
+from platform_plugins.checks.prompts import PROSE
+from platform_plugins.cli.doctor.report import LayerPeak, Report
+from platform_plugins.cli.endpoint import Failed
+from platform_plugins.cli.local_server import DidNotStart, LocalServer, serving
 
 
-def examine(args: argparse.Namespace, progress: Callable[[str], None]) -> Report:
-    progress("Importing vLLM")
-    from vllm import LLM
-
-    report = Report(args.model, args.dtype)
-    progress(f"Loading {args.model}")
+def examine(
+    arguments: Sequence[str],
+    report: Report,
+    prompt: str | None,
+    check_up: Callable[[LocalServer], Answer],
+    progress: Callable[[str], None],
+) -> None:
+    progress(f"Starting vllm serve {report.model}")
     try:
-        llm = LLM(
-            args.model,
-            dtype=args.dtype,
-            tensor_parallel_size=args.tensor_parallel_size,
-            trust_remote_code=args.trust_remote_code,
-            enforce_eager=True,
-            max_model_len=-1,
-            max_num_seqs=1,
-        )
-    except (OSError, RuntimeError, ValueError) as error:
-        report.refusal = " ".join(str(error).split())
-        return report
-    config = llm.model_config
-    report.dtype = str(config.dtype).removeprefix("torch.")
-    report.limit = torch.finfo(config.dtype).max
+        with serving(arguments) as server:
+            prose = check_up(server)
+            report.notes += re.findall(r"\] (.*so the audit serves with.*)", server.log)
+            progress("Measuring each layer")
+            texts = filter(None, (PROSE, prompt))
+            survey = json.loads(server.call_workers("survey_peaks", *texts)[0])
+    except DidNotStart as error:
+        report.refusal = str(error)
+        return
+    except Failed as error:
+        report.notes.append(f"Its layers were not measured: {error}")
+        return
+    report.dtype, report.limit = survey["dtype"], survey["limit"]
+    report.notes += survey["notes"]
+    report.headroom_factors = survey["factors"]
+    report.layers = _by_layer(survey["peaks"])
+    if report.perplexity is not None:
+        progress("Comparing with Transformers")
+        _compare(survey["checkpoint"], prose, report)
 
-    tokenizer = llm.get_tokenizer()
-    text = tokenizer.encode(TEXT)[: config.max_model_len - 1]
-    inputs = [text]
-    if args.prompt:
-        inputs.append(tokenizer.encode(args.prompt))
-        if len(inputs[1]) > (most := min(MAX_PROMPT_TOKENS, config.max_model_len - 1)):
-            raise SystemExit(
-                f"--prompt has {len(inputs[1])} tokens; {most} is the most."
-            )
 
-    logprobs = None
-    if config.runner_type == "generate":
-        progress("Generating")
-        logprobs = _generate(llm, inputs, report)
-    progress("Measuring each layer")
-    _measure(llm, inputs, report)
-    if logprobs is None:
-        return report
+def _compare(checkpoint: dict[str, Any], prose: Answer, report: Report) -> None:
+    from platform_plugins.cli.doctor.reference import Unavailable, reference_logprobs
 
-    report.perplexity = float((-logprobs.mean()).exp())
-    progress("Comparing with Transformers")
-    del llm
-    gc.collect()
     try:
-        expected = reference_logprobs(config, text)
+        expected = reference_logprobs(list(map(int, prose.tokens)), **checkpoint)
     except Unavailable as why:
         report.notes.append(f"Not compared with Transformers: {why}.")
-    else:
-        report.transformers_perplexity = float((-expected.mean()).exp())
-        report.logprob_gap = float((logprobs - expected).abs().mean())
-    return report
+        return
+    report.transformers_perplexity = math.exp(-fmean(expected))
+    pairs = zip(prose.logprobs[1:], expected, strict=True)
+    report.logprob_gap = fmean(abs(found - wanted) for found, wanted in pairs)
 
 
-def _generate(llm: Any, inputs: list[list[int]], report: Report) -> torch.Tensor | None:
-    """The text's logprobs. Recovery gets to act on the way, as it would in a server."""
-    from vllm import SamplingParams
-
-    def complete(tokens: list[int], **parameters: Any) -> Any:
-        sampling = SamplingParams(temperature=0, **parameters)
-        return llm.generate({"prompt_token_ids": tokens}, sampling, use_tqdm=False)[0]
-
-    for tokens in inputs:
-        if (
-            answer := complete(tokens, max_tokens=4).outputs[0]
-        ).finish_reason == "error":
-            report.refusal = answer.stop_reason
-            return None
-    scored = complete(inputs[0], max_tokens=1, prompt_logprobs=0).prompt_logprobs
-    pairs = zip(inputs[0][1:], scored[1:], strict=True)
-    return torch.tensor([choices[token].logprob for token, choices in pairs])
-
-
-def _measure(llm: Any, inputs: list[list[int]], report: Report) -> None:
-    from platform_plugins.guards.headroom.survey import survey
-
-    found = llm.collective_rpc(survey, args=(inputs,))[0]
-    report.notes += found.notes
-    report.headroom_factors = {site: 2**shift for site, shift in found.plan.items()}
-    report.layers = _by_layer(found.peaks)
-
-
-def _by_layer(peaks: Sequence[Any]) -> list[LayerPeak]:
+def _by_layer(peaks: list[tuple[str, str, float]]) -> list[LayerPeak]:
     worst: dict[str, LayerPeak] = {}
-    for peak in peaks:
-        block = re.match(r".*?\.\d+(?=\.)", peak.layer)
-        name = block[0] if block else peak.layer
+    for layer, place, value in peaks:
+        block = re.match(r".*?\.\d+(?=\.)", layer)
+        name = block[0] if block else layer
         known = worst.get(name)
         # After the first value that is not finite, the rest only inherit it.
-        if known is None or (
-            math.isfinite(known.peak) and not peak.value <= known.peak
-        ):
-            worst[name] = LayerPeak(
-                name, peak.value, f"the {peak.place} of {peak.layer}"
-            )
+        if known is None or (math.isfinite(known.peak) and not value <= known.peak):
+            worst[name] = LayerPeak(name, value, f"the {place} of {layer}")
     return list(worst.values())

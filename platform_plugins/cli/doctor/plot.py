@@ -1,15 +1,53 @@
-"""The doctor's table of peaks as a picture."""
+"""The doctor's measurements as a picture."""
 
 import math
 import textwrap
 from pathlib import Path
+from typing import Any
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from platform_plugins.cli.doctor.report import Report
 
 
 def draw(report: Report, path: Path) -> None:
+    panels = [_peaks] * bool(report.layers) + [_gaps] * bool(report.gaps)
+    panels += [_copying] * bool(report.copying)
+    figure = Figure(figsize=(10, 1 + 3 * len(panels)), layout="constrained")
+    for panel, (axes,) in zip(
+        panels, figure.subplots(len(panels), squeeze=False), strict=True
+    ):
+        panel(axes, report)
+        axes.legend(loc="upper left")
+    title = f"{report.model}\n{textwrap.fill(report.verdict, 110)}"
+    figure.suptitle(title, fontsize="medium", parse_math=False)
+    figure.savefig(path)
+
+
+def _gaps(axes: Axes, report: Report) -> None:
+    _lines(axes, report.gaps, ["Decoding", "After a cached prefix"])
+    axes.set(ylabel="Nats a token from a fresh prefill")
+    axes.set_ylim(0, max(0.5, axes.get_ylim()[1]))
+
+
+def _copying(axes: Axes, report: Report) -> None:
+    _lines(
+        axes, report.copying, ["New words", "A copy nearby", "A copy from the start"]
+    )
+    axes.set(ylabel="Loss, in nats a token", ylim=(0, None))
+
+
+def _lines(axes: Axes, rows: list[Any], labels: list[str]) -> None:
+    lengths, *columns = zip(*rows, strict=True)
+    for column, label in zip(columns, labels, strict=True):
+        axes.plot(lengths, column, marker="o", label=label)
+    axes.set(xscale="log", xlabel="Tokens in the prompt")
+    axes.set_xticks(lengths, [f"{length:,}" for length in lengths])
+    axes.minorticks_off()
+
+
+def _peaks(axes: Axes, report: Report) -> None:
     finite = [layer.peak for layer in report.layers if math.isfinite(layer.peak)]
     # bfloat16's limit would flatten the bars, so float16's is drawn for every dtype.
     line = 65504.0
@@ -19,8 +57,6 @@ def draw(report: Report, path: Path) -> None:
         "tab:blue" if x.peak <= report.limit else "tab:red" for x in report.layers
     ]
 
-    figure = Figure(figsize=(10, 4.5), layout="constrained")
-    axes = figure.subplots()
     axes.bar(range(len(heights)), heights, color=colours)
     axes.axhline(line, color="black", linestyle="--", label="float16 ends at 65,504")
     names = [layer.layer.rpartition(".")[2] for layer in report.layers]
@@ -29,7 +65,3 @@ def draw(report: Report, path: Path) -> None:
     axes.set(
         yscale="log", ylim=(1, top), xlabel="Layer", ylabel="Peak, before headroom"
     )
-    title = f"{report.model}\n{textwrap.fill(report.verdict, 110)}"
-    axes.set_title(title, fontsize="medium", parse_math=False)
-    axes.legend(loc="upper left")
-    figure.savefig(path)

@@ -4,9 +4,6 @@ import math
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-MAX_PROMPT_TOKENS = 2048
-# On the doctor's text, small working models score in the tens.
-_SUSPECT_PERPLEXITY = 300
 # In nats a token. Rounding gives far less.
 _SUSPECT_GAP = {"float32": 0.01, "float16": 0.05, "bfloat16": 0.25}
 
@@ -19,13 +16,29 @@ class LayerPeak:
     where: str
 
 
+@dataclass(frozen=True)
+class Finding:
+    name: str
+    result: str
+    """right, wrong, unsure or skipped."""
+    detail: str
+    cause: str = ""
+    """The likely one, and what to try."""
+
+
 @dataclass
 class Report:
     model: str
-    dtype: str
+    dtype: str | None = None
     limit: float = math.inf
     refusal: str | None = None
-    """Why the model does not load, or does not answer."""
+    """Why the server does not start."""
+    checks: list[Finding] = field(default_factory=list)
+    answer: str | None = None
+    gaps: list[tuple[int, float, float]] = field(default_factory=list)
+    """A length, and the gaps of decoding and of a cached prefix."""
+    copying: list[tuple[int, float, float, float]] = field(default_factory=list)
+    """A length, and the losses on new words, on a near copy and on a far one."""
     layers: list[LayerPeak] = field(default_factory=list)
     headroom_factors: dict[str, int] = field(default_factory=dict)
     perplexity: float | None = None
@@ -43,47 +56,49 @@ class Report:
     @property
     def problem(self) -> str | None:
         if self.refusal:
-            return f"It cannot be served in {self.dtype}: {self.refusal.rstrip('.')}."
-        if self.perplexity is None:
-            return None
-        if not math.isfinite(self.perplexity):
-            return f"Its logits are not finite in {self.dtype}."
-        if self.logprob_gap is not None and self.logprob_gap > _SUSPECT_GAP[self.dtype]:
+            return f"It cannot be served: {self.refusal.rstrip('.')}."
+        gap = self.logprob_gap
+        if gap is not None and not gap <= _SUSPECT_GAP[self.dtype or "bfloat16"]:
             return (
-                "Its output is finite but wrong: it is "
-                f"{self.logprob_gap:.2f} nats a token from Transformers."
+                f"Its output is finite but wrong: it is {gap:.2f} nats a token from "
+                "Transformers."
             )
-        if self.perplexity > _SUSPECT_PERPLEXITY:
-            cause = "damaged or misread" if self.logprob_gap is None else "damaged"
-            return (
-                f"Its output is finite but looks wrong: a perplexity of "
-                f"{self.perplexity:,.0f} on plain English suggests {cause} weights."
-            )
-        return None
+        return self._first("wrong")
 
     @property
-    def healthy(self) -> bool:
-        return self.problem is None
+    def doubt(self) -> str | None:
+        return self._first("unsure")
 
     @property
     def verdict(self) -> str:
         if self.problem:
             return self.problem
-        if (worst := self.worst) is None:
-            return f"It answers sensibly in {self.dtype}; its peaks were not measured."
+        doubt = self.doubt and f"The doctor could not tell. {self.doubt}"
+        has_answered = any(found.result == "right" for found in self.checks)
+        if (worst := self.worst) is None or not has_answered:
+            return doubt or "It is healthy: no check found a fault."
         peak = f"{worst.peak:,.0f} in {worst.where}"
-        if worst.peak > self.limit:
-            return f"It overflows {self.dtype}, with {peak}, and headroom cures that."
-        if self.headroom_factors:
-            return f"It nears the end of {self.dtype}, with {peak}, so headroom acts."
-        return f"It fits {self.dtype} as it is: its largest value is {peak}."
+        if not worst.peak <= self.limit:
+            cure = ", and headroom cures that" * bool(self.headroom_factors)
+            fit = f"It overflows {self.dtype}, with {peak}{cure}."
+        elif self.headroom_factors:
+            fit = f"It nears the end of {self.dtype}, with {peak}, so headroom acts."
+        else:
+            fit = f"It fits {self.dtype} as it is: its largest value is {peak}."
+        return f"{fit} One doubt remains. {self.doubt}" if self.doubt else fit
+
+    def _first(self, result: str) -> str | None:
+        found = [finding for finding in self.checks if finding.result == result]
+        found.sort(key=lambda finding: finding.name == "a chat ends")  # a mere effect
+        return f"{found[0].detail} {found[0].cause}".strip() if found else None
 
     def as_json(self) -> dict[str, Any]:
-        fields = {"verdict": self.verdict, "healthy": self.healthy, **asdict(self)}
+        is_healthy = not self.problem and (not self.doubt or self.dtype is not None)
+        fields = {"verdict": self.verdict, "healthy": is_healthy, **asdict(self)}
         return dict(_strict(fields))
 
     def render(self) -> str:
-        lines = [f"{self.model} in {self.dtype}", ""]
+        lines = [f"{self.model} in {self.dtype}" if self.dtype else self.model, ""]
         if self.layers:
             width = max(len(layer.layer) for layer in self.layers) + 2
             lines.append(f"{'Layer':<{width}}{'Peak':>12}{'Of limit':>10}  Where")
@@ -94,21 +109,24 @@ class Report:
             lines.append("")
         for site, factor in self.headroom_factors.items():
             lines.append(f"Headroom divides {site} by {factor}.")
-        if self.perplexity is not None:
-            lines.append(f"Perplexity: {self.perplexity:,.2f}")
+        lines += [f"{x.result:<9}{x.name:<26}{x.detail}" for x in self.checks]
         if self.transformers_perplexity is not None:
             lines.append(
-                f"Transformers in float32: {self.transformers_perplexity:,.2f}, "
-                f"{self.logprob_gap:.4f} nats a token apart"
+                f"Transformers in float32 is {self.logprob_gap:.4f} nats a token away, "
+                f"with a perplexity of {self.transformers_perplexity:,.1f}."
             )
-        return "\n".join([*lines, *self.notes, "", self.verdict])
+        if self.answer is not None:
+            lines += ["", f"Its answer: {self.answer!r}"]
+        # A server's words must not steer the terminal.
+        lines += [*self.notes, "", self.verdict]
+        return "\n".join("".join(filter(str.isprintable, line)) for line in lines)
 
 
 def _strict(value: Any) -> Any:
     """JSON has no NaN or infinity, so those become text."""
     if isinstance(value, dict):
         return {key: _strict(item) for key, item in value.items()}
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return [_strict(item) for item in value]
     return (
         str(value) if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,5 +1,6 @@
 """Calls the guards' parts from vLLM's worker and model runner."""
 
+import json
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, fields
@@ -110,6 +111,12 @@ class GuardedWorker(Mixin):
         result = super().finish_weight_update(*args, **kwargs)
         _call(self.guards, "after_weights_change")
         return result
+
+    def survey_peaks(self, *texts: str) -> str:
+        """The doctor calls this through /collective_rpc."""
+        from platform_plugins.guards.headroom.survey import survey
+
+        return json.dumps(survey(self, texts))
 
     def add_lora(self, lora_request: Any) -> bool:
         with _enter(self.guards, "adding_adapter"):

@@ -1,34 +1,58 @@
 """Measures a loaded model's peaks in its workers, for `vllm-platform doctor`."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from typing import Any
 
+import torch
+from vllm.tokenizers import cached_tokenizer_from_config
+
+from platform_plugins.guards.advice import name_of
 from platform_plugins.guards.headroom.obstacles import why_unrecognised
-from platform_plugins.guards.headroom.peaks import Peak
-from platform_plugins.guards.headroom.structure import Plan
 from platform_plugins.guards.held_model import HeldModel
 
-
-@dataclass(frozen=True)
-class Survey:
-    peaks: list[Peak] = field(default_factory=list)
-    plan: Plan = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
+_MAX_TOKENS = 2048
 
 
-def survey(worker: Any, inputs: list[list[int]]) -> Survey:
+def survey(worker: Any, texts: Sequence[str]) -> dict[str, Any]:
     config, guards = worker.vllm_config, worker.guards
+    model, notes = config.model_config, []
+    changes = {
+        "--hf-overrides": model.hf_overrides,
+        "--kv-cache-dtype": config.cache_config.cache_dtype != "auto",
+    }
+    found = {
+        "dtype": name_of(model.dtype),
+        "limit": torch.finfo(model.dtype).max,
+        "checkpoint": {
+            "model": model.model,
+            "weights": model.model_weights or "",
+            "revision": model.revision,
+            "quantization": model.quantization,
+            "trust_remote_code": model.trust_remote_code,
+            "changes": [flag for flag, is_used in changes.items() if is_used],
+        },
+    }
     if why := (
         "headroom" not in guards.parts and guards.off["headroom"]
     ) or why_unrecognised(config):
-        return Survey(notes=[f"Headroom measured no peaks: {why}."])
+        notes.append(f"Headroom measured no peaks: {why}.")
+        return found | {"peaks": [], "factors": {}, "notes": notes}
+    most = min(
+        _MAX_TOKENS, model.max_model_len, config.scheduler_config.max_num_batched_tokens
+    )
+    inputs = [cached_tokenizer_from_config(model).encode(text) for text in texts]
+    if max(map(len, inputs)) > most:
+        notes.append(f"The peaks are those of a text's first {most:,} tokens.")
+    inputs.insert(0, HeldModel.of(worker.model_runner).calibration_tokens)
     guard = guards.parts["headroom"]
     keeper = guard.keeper or guard.new_keeper()
-    fixed = HeldModel.of(worker.model_runner).calibration_tokens
-    runs = [keeper.run(tokens) for tokens in (fixed, *inputs)]
-    notes = []
+    peaks = [peak for tokens in inputs for peak in keeper.run(tokens[:most]).peaks]
     if guard.obstacle:
         notes.append(f"Headroom leaves the model as it is: {guard.obstacle}.")
     if keeper.plan != guard.planned:
         notes.append("Calibration missed an overflow, which recovery then cured.")
-    return Survey([peak for run in runs for peak in run.peaks], keeper.plan, notes)
+    return found | {
+        "peaks": [(peak.layer, peak.place, peak.value) for peak in peaks],
+        "factors": {site: 2**shift for site, shift in keeper.plan.items()},
+        "notes": notes,
+    }

@@ -1,4 +1,4 @@
-"""Check the kernels on this machine's device against float64 references."""
+"""Check this machine's kernels against references, or a whole server with --serve."""
 
 import argparse
 import json
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
     from platform_plugins.kernels.conformance.runner import Check, Result
 
+_REPORT = "vllm-platform-report.json"
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -30,6 +32,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         type=argparse.FileType("w"),
         help="write a report for a bug report to FILE, or else to standard output",
+    )
+    parser.add_argument(
+        "--serve",
+        action="store_true",
+        help=f"check `vllm serve` on small models instead, and write {_REPORT}",
     )
     parser.add_argument("--bench", action="store_true", help="also time each case")
     parser.add_argument(
@@ -41,11 +48,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--only",
         default="",
         metavar="TEXT",
-        help="run the checks whose operation, kernel or case contains TEXT",
+        help="run the checks whose operation, kernel, case or model contains TEXT",
     )
 
 
 def run(args: argparse.Namespace) -> int:
+    if getattr(args, "serve", False):
+        return _serve(args)
     with redirect_stdout(sys.stderr if args.json is sys.stdout else sys.stdout):
         tuning = {"tuning": _tune(args.only)} if getattr(args, "tune", False) else {}
         # What was tuned is then checked by the whole table of its operation.
@@ -58,6 +67,35 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print(json.dumps(report, indent=2), file=args.json, flush=True)
     return 0 if report["summary"]["passed"] and not report["summary"]["failed"] else 1
+
+
+def _serve(args: argparse.Namespace) -> int:
+    if args.bench or args.tune:
+        raise SystemExit("--bench and --tune are for the kernels: leave out --serve.")
+    if util.find_spec("vllm") is None:
+        raise SystemExit("--serve needs vLLM, which is not installed.")
+    vendor = _vendor_checks()
+    from platform_plugins.cli.selftest.serving import prove
+
+    try:
+        file = args.json or open(_REPORT, "w")  # noqa: SIM115 - before minutes of work
+    except OSError as error:
+        raise SystemExit(f"{error}. Name another file with --json.") from None
+    with redirect_stdout(sys.stderr if file is sys.stdout else sys.stdout):
+        report = prove(args.only)
+        print(f"The report is in {file.name}. It holds no private data.")
+    # Last, since the servers want the whole device.
+    print(
+        json.dumps(_describe(_device(vendor)) | report, indent=2), file=file, flush=True
+    )
+    return 0 if report["passed"] else 1
+
+
+def _device(vendor: Any) -> "torch.device":
+    import torch
+
+    default = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    return vendor.open_device() if vendor else default
 
 
 def _tune(only: str) -> dict[str, Any]:
@@ -95,13 +133,10 @@ def _vendor_checks() -> Any:
 def _test(only: str, bench: bool) -> dict[str, Any]:
     vendor = _vendor_checks()  # first: a broken install may not survive importing torch
 
-    import torch
-
     from platform_plugins.kernels.conformance.runner import Status, run_check
 
     started = time.monotonic()
-    default = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    device = vendor.open_device() if vendor else default
+    device = _device(vendor)
     machine = _describe(device)
     print(f"Checking kernels on {machine['device']['name']}")
     notes: list[str] = []
