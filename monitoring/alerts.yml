@@ -54,6 +54,13 @@ groups:
         annotations:
           summary: The weights of {{ $labels.model_name }} are damaged. The log names the tensor.
 
+      - alert: VllmGuardFoundWrongOutput
+        expr: increase(vllm:guard_audit_disagreements_total[1h]) > 0
+        labels:
+          severity: critical
+        annotations:
+          summary: The output of {{ $labels.model_name }} was finite and wrong. The log has the audit's finding.
+
       - alert: VllmGuardEndsRunaways
         expr: sum without (cause) (increase(vllm:guard_runaway_requests_total[30m])) > 10
         labels:

@@ -84,7 +84,7 @@ def test_a_new_guard_is_one_file_and_one_line(checkpoints, tmp_path):
     entry = "[vllm.general_plugins]\ntoy = tests.guests.toy_guard:register\n"
     fake_distribution(tmp_path, "toy", "1", entry)
     with Server(checkpoints.tiny("qwen3"), env={"PYTHONPATH": str(tmp_path)}) as server:
-        assert "runaway on, toy on" in server.log
+        assert "audit on, toy on" in server.log
         assert server.complete([1, 2]).token_ids
         for options, refusal in (([[1], 13], "length"), ([[1, 13]], "token")):
             with pytest.raises(openai.BadRequestError, match=f"unlucky {refusal}"):

@@ -106,3 +106,14 @@ tests:
           - exp_labels: {model_name: m, guard: sentinel, severity: warning}
             exp_annotations:
               summary: The sentinel guard of m is off. Its start-up line says why.
+  - interval: 1m
+    input_series:
+      - series: 'vllm:guard_audit_disagreements_total{model_name="m"}'
+        values: 0 1
+    alert_rule_test:
+      - alertname: VllmGuardFoundWrongOutput
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {model_name: m, severity: critical}
+            exp_annotations:
+              summary: The output of m was finite and wrong. The log has the audit's finding.
