@@ -22,7 +22,7 @@ def check(path, reference, env, *flags, lengths=(1, 17, 150)):
 
 
 @pytest.mark.parametrize(
-    "name", ["gemma4-e", "gemma4-moe", "gpt-oss", "phi3-window", "glm4"]
+    "name", ["gemma4-e", "gemma4-moe", "gpt-oss", "qwen3next", "phi3-window", "glm4"]
 )
 def test_quantized(converted, env, name):
     path = converted.quantized(name, "Q4_K_M")
@@ -30,13 +30,13 @@ def test_quantized(converted, env, name):
     assert weight_bytes <= 1.15 * path.stat().st_size
 
 
-@pytest.mark.parametrize("name", ["gemma4-e", "gemma4-moe", "gpt-oss", "glm4"])
+@pytest.mark.parametrize("name", ["gemma4-moe", "gpt-oss", "qwen3next", "glm4"])
 def test_on_two_workers(converted, env, name):
     path = converted.quantized(name, "Q8_0")
     check(path, converted.dequantized(name, path), env, *SHORT, "-tp", 2)
 
 
-@pytest.mark.parametrize("name", ["gemma4-moe", "gpt-oss"])
+@pytest.mark.parametrize("name", ["gemma4-moe", "gpt-oss", "qwen3next"])
 def test_floats(converted, env, name):
     check(converted.floats(name), converted.checkpoint(name), env, *SHORT)
 
@@ -53,8 +53,9 @@ def test_longropes_factors_follow_the_servers_length(converted, env, flags, leng
     check(path, converted.dequantized("phi3-long", path), env, *flags, lengths=lengths)
 
 
-def test_qwen3_next_on_a_card(converted, env):
-    path = converted.quantized("qwen3next", "Q4_K_M")
+@pytest.mark.parametrize("name", ["gemma4-e", "gpt-oss", "qwen3next"])
+def test_in_float16_on_a_card(converted, env, name):
+    path = converted.quantized(name, "Q4_K_M")
     with Server(path, "--dtype", "float16", env=env, card="t4") as server:
         choice = server.complete(random_prompt(6, seed=1), 3, logprobs=0)
-    assert_greedy(converted.dequantized("qwen3next", path), choice, "float16")
+    assert_greedy(converted.dequantized(name, path), choice, "float16")

@@ -167,3 +167,12 @@ def test_stop_tokens_and_sampling_defaults(tmp_path):
     settings = GenerationConfig.from_pretrained(config_folder(file, tmp_path))
     assert settings.eos_token_id == [256, 290, 300, 301]
     assert (settings.temperature, settings.top_k) == (0.6, 20)
+
+
+def test_gpt_oss_goes_on_past_the_end_of_a_message(tmp_path):
+    fields, tensors = contents("llama")
+    fields["tokenizer.ggml.tokens"][300:303] = ["<|end|>", "<|return|>", "<|call|>"]
+    fields["tokenizer.ggml.eot_token_id"] = 300
+    file = GgufFile(write_gguf(tmp_path / "model.gguf", fields, tensors))
+    settings = GenerationConfig.from_pretrained(config_folder(file, tmp_path))
+    assert settings.eos_token_id == [256, 301, 302]

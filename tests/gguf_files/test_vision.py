@@ -22,9 +22,9 @@ from platform_plugins.quantization.gguf import vision_choice
 from platform_plugins.quantization.gguf.file import GgufFile
 from platform_plugins.quantization.gguf.folders import config_folder, tokenizer_folder
 from platform_plugins.quantization.gguf.reference import locate
-from tests.support import gguf_writer
 from tests.support.gguf_converter import convert, llama_cpp_source
 from tests.support.gguf_models import FAMILIES
+from tests.support.gguf_writer import rewrite_gguf
 from tests.support.machines import SMALL, full
 from tests.support.models import DISTILGPT2, tiny_model
 from tests.support.multimodal import picture
@@ -114,18 +114,8 @@ def model(written, tmp_path):
 @pytest.fixture
 def mmproj(written):
     """Writes the dense model's mmproj, with fields or tensors changed or removed."""
-    source = GgufFile(written(DENSE, mmproj=True))
-
-    def write(path, changes=None):
-        entries = dict(source.metadata.values)
-        entries |= {n: source.read(n).view(torch.float32) for n in source.tensors}
-        entries = {
-            k: v for k, v in (entries | (changes or {})).items() if v is not None
-        }
-        tensors = {k: entries.pop(k) for k in [*entries] if torch.is_tensor(entries[k])}
-        return gguf_writer.write_gguf(path, entries, tensors)
-
-    return write
+    source = written(DENSE, mmproj=True)
+    return lambda path, changes=None: rewrite_gguf(source, path, changes or {})
 
 
 @pytest.fixture
@@ -192,9 +182,7 @@ def gap(family, reply, model=None, **media):
     logprobs = logits.log_softmax(-1)
     served = torch.tensor([token["logprob"] for token in choice["logprobs"]["content"]])
     chosen = logprobs.gather(1, answer[:, None])[:, 0]
-    worst = max((served - chosen).abs().max(), (logprobs.amax(-1) - chosen).max())
-    print(f"gap {family} {kinds}: {worst:.2g}")
-    return worst
+    return max((served - chosen).abs().max(), (logprobs.amax(-1) - chosen).max())
 
 
 def video(folder):

@@ -176,7 +176,11 @@ class ConvertedFiles:
 
     def _converted(self, folder):
         path = self._folder / f"{folder.name}-F32.gguf"
-        return path if path.exists() else convert(folder, path, "--outtype", "f32")
+        # Transformers' model has no block for multi-token prediction.
+        flags = ["--no-mtp"] if folder.name == "qwen3next" else []
+        if not path.exists():
+            convert(folder, path, "--outtype", "f32", *flags)
+        return path
 
 
 def _vary(model):

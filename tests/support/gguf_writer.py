@@ -11,6 +11,8 @@ import gguf
 import torch
 from gguf import Keys
 
+from platform_plugins.quantization.gguf.file import GgufFile
+
 ARCHITECTURES = {
     "llama": gguf.MODEL_ARCH.LLAMA,
     "mixtral": gguf.MODEL_ARCH.LLAMA,
@@ -64,6 +66,16 @@ def write_gguf(path, fields, tensors):
     writer.write_tensors_to_file()
     writer.close()
     return path
+
+
+def rewrite_gguf(source, path, changes):
+    """A float32 file with these fields and tensors changed, or removed by None."""
+    file = GgufFile(source)
+    entries = dict(file.metadata.values)
+    entries |= {name: file.read(name).view(torch.float32) for name in file.tensors}
+    entries = {k: v for k, v in (entries | changes).items() if v is not None}
+    tensors = {k: entries.pop(k) for k in [*entries] if torch.is_tensor(entries[k])}
+    return write_gguf(path, entries, tensors)
 
 
 def model_fields(config):

@@ -2,16 +2,9 @@
 
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from platform_plugins.quantization.gguf.architectures import (
-    ARCHITECTURES,
-    architecture_of,
-)
+from platform_plugins.quantization.gguf.architectures import architecture_of
 from platform_plugins.quantization.gguf.file import GgufFile
 from platform_plugins.quantization.gguf.hyperparameters import Config
-
-
-def is_readable(architecture: str) -> bool:
-    return architecture in ARCHITECTURES
 
 
 def model_config(file: GgufFile) -> Config:

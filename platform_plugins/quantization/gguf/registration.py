@@ -133,11 +133,11 @@ def _redirect(args: arg_utils.EngineArgs, model: str) -> None:
 
 def _is_ours(file: "GgufFile") -> bool:
     """False if it is for vllm-gguf-plugin. Refuses a file that is for neither."""
-    from platform_plugins.quantization.gguf.file import naming
-    from platform_plugins.quantization.gguf.model_config import (
-        is_readable,
-        model_config,
+    from platform_plugins.quantization.gguf.architectures import (
+        ARCHITECTURES,
+        unknown_architecture,
     )
+    from platform_plugins.quantization.gguf.file import naming
     from platform_plugins.quantization.gguf.vision import MMPROJ_ARCHITECTURE
 
     with naming(file.path):
@@ -147,20 +147,17 @@ def _is_ours(file: "GgufFile") -> bool:
                 "it is an mmproj, which holds only a model's encoder. Serve the "
                 "model's own GGUF file, and give this one with --mmproj."
             )
-        if is_readable(architecture):
+        if architecture in ARCHITECTURES:
             return True
         if _OTHER_PLUGIN in sys.modules:  # installed, and VLLM_PLUGINS allows it
             return False
         remedy = "install it"
         if find_spec(_OTHER_PLUGIN):
             remedy = "it is installed, but vLLM has not loaded it (see VLLM_PLUGINS)"
-        try:
-            model_config(file)  # for its refusal, which lists what we read
-        except CheckpointError as error:
-            raise CheckpointError(
-                f"{error} vllm-gguf-plugin reads other architectures: {remedy}."
-            ) from None
-    return True
+        raise CheckpointError(
+            f"{unknown_architecture(file)} vllm-gguf-plugin reads other "
+            f"architectures: {remedy}."
+        )
 
 
 def _hand_over(args: arg_utils.EngineArgs, model: str, file: "GgufFile") -> None:

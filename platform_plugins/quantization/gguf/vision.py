@@ -1,6 +1,5 @@
 """Qwen3.5's vision encoder, which llama.cpp keeps in a second file: the mmproj."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -9,12 +8,10 @@ from gguf import Keys, TokenType
 from platform_plugins.quantization.errors import CheckpointError
 from platform_plugins.quantization.gguf.file import GgufFile, naming
 from platform_plugins.quantization.gguf.generation_config import token_types
-from platform_plugins.quantization.gguf.layout import Target
+from platform_plugins.quantization.gguf.hyperparameters import Config
+from platform_plugins.quantization.gguf.layout import Target, Weights
 from platform_plugins.quantization.gguf.metadata import Metadata
 from platform_plugins.quantization.gguf.weights import Plan, stream_weights
-
-Config = dict[str, Any]
-Weights = Iterator[tuple[str, torch.Tensor]]
 
 MMPROJ_ARCHITECTURE = "clip"
 PATH_KEY = "mmproj_file"

@@ -18,6 +18,7 @@ from platform_plugins.log import get_logger
 from platform_plugins.options import OptionError, read_options
 from platform_plugins.quantization.errors import CheckpointError
 from platform_plugins.quantization.gguf.file import GgufFile, naming
+from platform_plugins.quantization.gguf.hyperparameters import Config
 from platform_plugins.quantization.gguf.model_config import model_config
 from platform_plugins.quantization.gguf.reference import (
     is_gguf,
@@ -25,7 +26,7 @@ from platform_plugins.quantization.gguf.reference import (
     locate,
     source_of,
 )
-from platform_plugins.quantization.gguf.vision import MODELS, Config, multimodal_files
+from platform_plugins.quantization.gguf.vision import MODELS, multimodal_files
 from platform_plugins.quantization.gguf.weights import first_unfit_tensor
 
 logger = get_logger(__name__)

@@ -1,6 +1,7 @@
 """Checks a file's tensors against a model, and streams them under its names."""
 
 import re
+from itertools import dropwhile
 from typing import Any
 
 import torch
@@ -75,12 +76,13 @@ def _restored(
     file: GgufFile, plan: Plan, keep_packed: bool, dtype: torch.dtype
 ) -> Weights:
     for source, targets in plan.items():
-        info, data = file.tensors[source], file.read(source)
-        if len(info.shape) == 1:
+        info, shape = file.tensors[source], _whole_shape(targets)
+        data = file.read(source).view(*shape[:-1], -1)
+        if len(shape) == 1:
             data = _values(info, data)
         if unmix := targets[0].unmix:
             data = unmix(data)
-        axis = _row_axis(info.shape)
+        axis = _row_axis(shape)
         pieces = data.split([target.shape[axis] for target in targets], axis)
         for target, piece in zip(targets, pieces, strict=True):
             is_stacked = "{}" in target.name
@@ -137,14 +139,21 @@ def _row_axis(shape: tuple[int, ...]) -> int:
     return 1 if len(shape) == 3 else 0
 
 
-def _check_shape(info: TensorInfo, targets: list[Target]) -> None:
+def _whole_shape(targets: list[Target]) -> tuple[int, ...]:
     shape = list(targets[0].shape)
     axis = _row_axis(targets[0].shape)
     shape[axis] = sum(target.shape[axis] for target in targets)
-    if list(info.shape) != shape:
+    return tuple(shape)
+
+
+def _check_shape(info: TensorInfo, targets: list[Target]) -> None:
+    shape = _whole_shape(targets)
+    # The converter keeps leading axes of size one, and llama-quantize drops them.
+    found, needed = (list(dropwhile(lambda n: n == 1, s)) for s in (info.shape, shape))
+    if found != needed:
         raise CheckpointError(
             f"{info.name} has shape {list(info.shape)}, but the model's "
-            f"configuration needs {shape}."
+            f"configuration needs {list(shape)}."
         )
 
 

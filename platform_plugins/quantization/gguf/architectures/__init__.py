@@ -2,6 +2,7 @@
 
 from gguf import Keys
 
+from platform_plugins.quantization.errors import CheckpointError
 from platform_plugins.quantization.gguf.architectures import (
     gemma,
     gemma4,
@@ -35,6 +36,10 @@ ARCHITECTURES = {
 
 def architecture_of(file: GgufFile) -> Architecture:
     if file.metadata.architecture not in ARCHITECTURES:
-        known = f"one of {', '.join(ARCHITECTURES)}"
-        raise file.metadata.refusal(Keys.General.ARCHITECTURE, known)
+        raise unknown_architecture(file)
     return ARCHITECTURES[file.metadata.architecture]
+
+
+def unknown_architecture(file: GgufFile) -> CheckpointError:
+    known = f"one of {', '.join(ARCHITECTURES)}"
+    return file.metadata.refusal(Keys.General.ARCHITECTURE, known)

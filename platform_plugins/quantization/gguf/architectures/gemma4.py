@@ -9,11 +9,7 @@ from platform_plugins.quantization.gguf import hyperparameters, layout, rope
 from platform_plugins.quantization.gguf.architectures import gemma
 from platform_plugins.quantization.gguf.file import GgufFile
 from platform_plugins.quantization.gguf.hyperparameters import Config
-from platform_plugins.quantization.gguf.layout import (
-    Architecture,
-    Entries,
-    Target,
-)
+from platform_plugins.quantization.gguf.layout import Architecture, Entries, Target
 from platform_plugins.quantization.gguf.metadata import Metadata
 
 _FULL, _SLIDING = "full_attention", "sliding_attention"
@@ -71,10 +67,8 @@ def _heads(metadata: Metadata, types: list[str], kind: str) -> Config:
     size_key, rotary_key = _HEAD_KEYS[kind]
     size = hyperparameters.even(metadata, size_key)
     metadata.require(rotary_key, size, "a whole head")
-    key, num_heads = (
-        Keys.Attention.HEAD_COUNT_KV,
-        metadata.integer(Keys.Attention.HEAD_COUNT),
-    )
+    key = Keys.Attention.HEAD_COUNT_KV
+    num_heads = metadata.integer(Keys.Attention.HEAD_COUNT)
     counts = zip(metadata.per_layer(key, len(types)), types, strict=True)
     count, *others = {count for count, each in counts if each == kind}
     if others or num_heads % count:

@@ -7,10 +7,7 @@ from gguf import Keys
 from platform_plugins.quantization.gguf import hyperparameters, layout
 from platform_plugins.quantization.gguf.file import GgufFile
 from platform_plugins.quantization.gguf.hyperparameters import Config
-from platform_plugins.quantization.gguf.layout import (
-    Architecture,
-    Entries,
-)
+from platform_plugins.quantization.gguf.layout import Architecture, Entries
 
 _NORMS = layout.TWO_NORMS | {
     "post_attention_norm": "post_self_attn_layernorm",

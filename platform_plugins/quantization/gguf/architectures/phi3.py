@@ -11,10 +11,7 @@ from gguf import Keys
 from platform_plugins.quantization.gguf import hyperparameters, layout, rope
 from platform_plugins.quantization.gguf.file import GgufFile
 from platform_plugins.quantization.gguf.hyperparameters import Config
-from platform_plugins.quantization.gguf.layout import (
-    Architecture,
-    Entries,
-)
+from platform_plugins.quantization.gguf.layout import Architecture, Entries
 
 
 def _config(file: GgufFile) -> Config:

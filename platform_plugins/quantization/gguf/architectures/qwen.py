@@ -8,10 +8,7 @@ from gguf import Keys
 from platform_plugins.quantization.gguf import hyperparameters, layout
 from platform_plugins.quantization.gguf.file import GgufFile
 from platform_plugins.quantization.gguf.hyperparameters import Config
-from platform_plugins.quantization.gguf.layout import (
-    Architecture,
-    Entries,
-)
+from platform_plugins.quantization.gguf.layout import Architecture, Entries
 from platform_plugins.quantization.gguf.metadata import Metadata
 
 

@@ -15,11 +15,7 @@ from platform_plugins.quantization.gguf import hyperparameters, layout
 from platform_plugins.quantization.gguf.architectures import qwen
 from platform_plugins.quantization.gguf.file import GgufFile
 from platform_plugins.quantization.gguf.hyperparameters import Config
-from platform_plugins.quantization.gguf.layout import (
-    Architecture,
-    Entries,
-    Target,
-)
+from platform_plugins.quantization.gguf.layout import Architecture, Entries, Target
 from platform_plugins.quantization.gguf.metadata import Metadata
 
 # In the config: whether the columns of `ssm_out` need `TiledHeadsFormat`.
@@ -97,8 +93,7 @@ def _layer(file: GgufFile, config: Any, index: int) -> Entries:
     yield from qwen.experts(config)
     width = config.shared_expert_intermediate_size
     yield from layout.gated("_shexp", "mlp.shared_expert", (width, hidden))
-    as_row = partial(torch.unsqueeze, dim=0)
-    gate = Target("mlp.shared_expert_gate.weight", (hidden,), convert=as_row)
+    gate = Target("mlp.shared_expert_gate.weight", (1, hidden))
     yield "ffn_gate_inp_shexp.weight", gate
 
 
