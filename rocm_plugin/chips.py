@@ -9,7 +9,9 @@ _GEMMS = ("Exllama", "AutoAWQLinearMethod")
 _NARROW = (*_GEMMS, "ROCM_ATTN$")
 _chip = partial(Chip, narrow_kernels=_NARROW)
 _FLOATS = ("fp8", "MXFP4", "nvfp4")
-_gfx10 = partial(Chip, bfloat16=False, narrow_kernels=_GEMMS, lacks=_FLOATS, stock_head_size=256)
+_gfx10 = partial(
+    Chip, bfloat16=False, narrow_kernels=_GEMMS, lacks=_FLOATS, stock_head_size=256
+)
 
 CHIPS = (
     _gfx10("gfx1030", architectures="gfx103.", cards="Radeon 6000"),

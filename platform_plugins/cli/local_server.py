@@ -2,7 +2,6 @@
 
 import os
 import re
-import secrets
 import signal
 import subprocess
 import sys
@@ -37,7 +36,7 @@ class LocalServer(Endpoint):
 @contextmanager
 def serving(arguments: Sequence[str]) -> Iterator[LocalServer]:
     with tempfile.TemporaryDirectory(prefix="vllm-platform-") as folder:
-        socket, log, key = f"{folder}/socket", Path(folder, "log"), secrets.token_hex()
+        socket, log, key = f"{folder}/socket", Path(folder, "log"), "local"
         # These come last, so they win over the user's flags and --config.
         ours = ["--uds", socket, "--api-key", key, "--ssl-keyfile=", "--ssl-certfile="]
         program = [sys.executable, "-P", "-m", "vllm.entrypoints.cli.main", "serve"]

@@ -40,6 +40,7 @@ def soak(model, num_requests, num_clients, seed):
         assert "Successfully reset prefix cache" in server.log, "a block is still held"
         assert server.healthy()
         assert server.metric("vllm:guard_failed_requests_total", cause="nan") == 0
+        assert server.metric("vllm:guard_audit_disagreements_total") == 0
         assert after <= before * (1 + MAX_MEMORY_GROWTH), f"{before} MiB became {after}"
         (strikes,) = server.probe("count_strikes")
         recomputations = server.metric("vllm:guard_recomputations_total")

@@ -110,6 +110,8 @@ def _serve(model, reference, tolerance):
                 )
             except openai.APIError:
                 return _failure(server.log)
+            if "The audit passes" not in server.log or "engine again" in server.log:
+                return CRASHED
     except StartupError as error:
         return _failure(str(error))
     try:

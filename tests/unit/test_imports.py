@@ -10,7 +10,14 @@ from tests.support.server import REPOSITORY
 
 HARDWARE = {path.name for path in REPOSITORY.glob("*_plugin")}
 # A layer may import those with a lower number, and the core's top-level modules.
-RANKS = {"checks": 0, "kernels": 0, "host.py": 1, "attention": 2, "quantization": 2, "guards": 3}
+RANKS = {
+    "checks": 0,
+    "kernels": 0,
+    "host.py": 1,
+    "attention": 2,
+    "quantization": 2,
+    "guards": 3,
+}
 RANKS |= {"engine": 4, "cli": 5}
 SOURCES = [
     path.relative_to(REPOSITORY)
