@@ -16,3 +16,10 @@ if os.environ.get("TRITON_INTERPRET") != "1":
 @pytest.fixture(scope="session")
 def checkpoints(tmp_path_factory):
     return models.Checkpoints(tmp_path_factory.mktemp("checkpoints"))
+
+
+@pytest.fixture(scope="session")
+def releases(tmp_path_factory):
+    from tests.support.installs import build_releases
+
+    return build_releases(tmp_path_factory.mktemp("releases"))

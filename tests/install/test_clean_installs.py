@@ -2,44 +2,15 @@
 
 import os
 import shutil
-import subprocess
-import sys
 import zipfile
-from importlib import metadata
 from pathlib import Path
 
 import pytest
 
+from tests.support.installs import UV, new_environment, run
 from tests.support.models import random_prompt
 from tests.support.oracle import assert_greedy
 from tests.support.server import REPOSITORY, Server
-
-UV = Path(sys.executable).with_name("uv")
-ENV = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "VIRTUAL_ENV")}
-
-
-def run(*command, cwd, **env):
-    done = subprocess.run(
-        list(map(str, command)), cwd=cwd, env=ENV | env, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
-
-
-@pytest.fixture(scope="module")
-def releases(tmp_path_factory):
-    """Made from the files as they are, committed or not."""
-    folder = tmp_path_factory.mktemp("releases")
-    source = folder / "source"
-    ignored = shutil.ignore_patterns(".*", "build", "dist", "*.egg-info", "__pycache__")
-    shutil.copytree(REPOSITORY, source, ignore=ignored)
-    author = ("-c", "user.name=test", "-c", "user.email=test@localhost")
-    for command in (("init",), ("add", "."), (*author, "commit", "-m", "Release")):
-        run("git", *command, cwd=source)
-    # The wheel is built from the sdist.
-    run(UV, "build", "--python", sys.executable, "--out-dir", folder, cwd=source)
-    (wheel,), (sdist,) = folder.glob("*.whl"), folder.glob("*.tar.gz")
-    return {"wheel": wheel, "sdist": sdist, "git": f"git+{source.as_uri()}"}
 
 
 def test_the_wheel_has_every_source_and_no_simulator(releases):
@@ -76,18 +47,7 @@ def test_it_serves_and_then_leaves_vllm_as_it_was(
     releases, checkpoints, tmp_path, monkeypatch, kind, version
 ):
     home = tmp_path / "env"
-    python = home / "bin/python"
-    run(UV, "venv", "--python", find_python(version), home, cwd=tmp_path)
-    pip = ("--python", python)
-    run(
-        UV,
-        "pip",
-        "install",
-        *pip,
-        f"vllm=={metadata.version('vllm')}",
-        "pip",
-        cwd=tmp_path,
-    )
+    python = new_environment(home, find_python(version)) / "python"
     before = files_of(home)
 
     # The images' own step: with uv for one of the three, and with pip for the others.
@@ -107,7 +67,7 @@ def test_it_serves_and_then_leaves_vllm_as_it_was(
             python, REPOSITORY / "docker/health-check", server.process.pid, cwd=tmp_path
         )
 
-    run(UV, "pip", "uninstall", *pip, "vllm-platform-plugins", cwd=tmp_path)
+    run(UV, "pip", "uninstall", "--python", python, "vllm-platform-plugins", cwd=home)
     after = files_of(home)
     assert before.items() <= after.items()
     assert not [

@@ -1,22 +1,72 @@
-"""The README's before and after."""
+"""The README's commands, as they stand on the page."""
+
+import json
+import re
+import shlex
+import sys
+from pathlib import Path
 
 import pytest
 
-from tests.support.commands import run
+from tests.support.installs import ENV, new_environment, run
 from tests.support.models import DISTILGPT2
 from tests.support.oracle import assert_greedy
 from tests.support.server import REPOSITORY, Server
 
-PROMPT = "The capital of France is"
+PAGE = (REPOSITORY / "README.md").read_text()
+_BLOCKS = "".join(re.findall(r"```bash\n(.*?)```", PAGE, re.S))
+COMMANDS = [
+    line.partition("  #")[0].strip()
+    for line in _BLOCKS.replace("\\\n", "").splitlines()
+]
+INSTALL, INFO, WRITE, SERVE, ASK, DOCTOR, MAKE_SERVE, MAKE_TEST = COMMANDS
+EXTRAS = re.findall("`(pip install .*?)`", PAGE)
+
+
+def test_make_test_is_what_ci_runs():
+    assert MAKE_TEST in (REPOSITORY / ".ci/run").read_text().splitlines()
 
 
 @pytest.mark.full
-def test_before_and_after(tmp_path):
-    example = REPOSITORY / "examples/overflowing_model.py"
-    run("python", example, tmp_path).check_returncode()
-    with Server(tmp_path, "--dtype", "float16", "--guards", "off") as server:
-        assert server.complete(PROMPT).text == "!!!!!!!!"
-    with Server(tmp_path, "--dtype", "float16") as server:
-        choice = server.complete(PROMPT, logprobs=0)
+def test_make_serve(tmp_path):
+    vllm = tmp_path / "vllm"
+    make = f'cd {shlex.quote(str(REPOSITORY))}; shift 2; exec {MAKE_SERVE} ARGS="$*"'
+    vllm.write_text(f"#!/bin/sh\n{make}\n")
+    vllm.chmod(0o755)
+    with Server("HuggingFaceTB/SmolLM2-135M-Instruct", command=vllm) as server:
+        assert "Paris" in server.complete("The capital of France is").text
+
+
+@pytest.mark.full
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize("kind", ["git", "wheel"])
+def test_the_example_outside_the_checkout(releases, tmp_path, monkeypatch, kind):
+    programs = new_environment(tmp_path / "env", Path(sys.executable))
+    (tmp_path / "examples").symlink_to(REPOSITORY / "examples")
+    monkeypatch.chdir(tmp_path)
+
+    def shell(command):
+        url, path = releases["git"].removeprefix("git+"), f"{programs}:{ENV['PATH']}"
+        return run("sh", "-c", command, cwd=tmp_path, URL=url, PATH=path)
+
+    def at(server, command):
+        address = server.url.removeprefix("http://")
+        return shell(command.replace("localhost:8000", address))
+
+    def serve(command):
+        return Server(*shlex.split(command)[2:], command=programs / "vllm")
+
+    shell(INSTALL if kind == "git" else f"pip install {releases['wheel']}")
+    assert "NATIVE_PAGED" in shell(INFO)
+    shell(WRITE)
+    with serve(SERVE) as server:
+        assert json.loads(at(server, ASK))["choices"][0]["text"] == "!!!!!!!!"
+        assert "overflow of float16" in at(server, f"{DOCTOR}; test $? = 1")
+    with serve(SERVE.removesuffix("--guards off")) as server:
+        answer = json.loads(at(server, ASK))["choices"][0]["text"]
+        choice = server.complete("The capital of France is", logprobs=0)
     assert_greedy(DISTILGPT2, choice, "float16")
-    assert f'"{choice.text}"' in (REPOSITORY / "README.md").read_text()
+    assert answer == choice.text
+    assert f'`"{answer}"`' in PAGE
+    for command in EXTRAS if kind == "git" else ():
+        assert "does not provide the extra" not in shell(f"{command} --dry-run 2>&1")
