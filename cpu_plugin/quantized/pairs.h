@@ -8,14 +8,9 @@
 #pragma GCC push_options
 #pragma GCC target("avx512bf16")
 
-enum { HALF_CHUNK = CHUNK / 2 };
+enum { AHEAD = 4096 };  // bytes of codes to prefetch
 
 typedef uint16_t Shorts __attribute__((vector_size(64), aligned(2)));
-
-// A span is the columns that are summed before a scale applies: a chunk, or half of one.
-INLINE int span_of(const Layout *layout) {
-  return layout->group_size % CHUNK ? HALF_CHUNK : CHUNK;
-}
 
 INLINE int has_offsets(const Layout *layout) {
   return layout->offsets.bits || layout->zeros.bits;

@@ -11,9 +11,9 @@ enum {
   TILE_PANELS = TILE_VECTORS,
   TILE_TOKENS = 6,
   CHUNK = 32,         // columns whose codes fill whole words
+  HALF_CHUNK = CHUNK / 2,
   SLAB = 128,         // columns decoded at a time, so that they stay in the L1 cache
   BATCH = 120,        // tokens that share one decoding
-  AHEAD = 4096,       // bytes of codes to prefetch
   CACHE_LINE = 64,
 };
 
@@ -63,6 +63,11 @@ typedef struct {
 
 INLINE int64_t count_panels(const Layout *layout) {
   return (layout->out_features + LANES - 1) / LANES;
+}
+
+// A span is the columns that are summed before a scale applies: a chunk, or half of one.
+INLINE int span_of(const Layout *layout) {
+  return layout->group_size % CHUNK ? HALF_CHUNK : CHUNK;
 }
 
 INLINE Panel panel_at(Panel first, int64_t expert, int64_t row) {
@@ -192,24 +197,19 @@ INLINE Words code_at(const Words *words, int bits, int column) {
   return shift + bits > 32 ? code | words[word + 1] << (32 - shift) : code;
 }
 
-// Decodes columns [start, stop). When `fused` it returns their product with x, and
-// otherwise it stores them. `kind` and `fused` are constants wherever it is inlined, and
-// so then are all the shifts.
-INLINE Floats decode_as(int kind, int fused, Panel panel, int start, int stop,
-                        const float *x, Floats *restrict columns) {
+// Decodes columns [start, stop). `kind` is a constant wherever it is inlined, and so then
+// are all the shifts.
+INLINE void decode_as(int kind, Panel panel, int start, int stop, Floats *restrict columns) {
   const Layout *layout = panel.layout;
   const int bits = kind > 0 ? kind : kind == FLOAT8 ? 8 : 4;
   const int stored = kind == BOOK ? layout->code_bits : bits;
   const Words *next = panel.codes + start / CHUNK * stored;
   // Slabs visit a tile's panels in turn, so they fetch the same place in the next tile.
-  const int panels_ahead = fused ? 1 : TILE_PANELS;
-  const int64_t ahead = fused ? AHEAD / (int)sizeof(Words)
-                              : layout->in_features / CHUNK * stored * TILE_PANELS;
-  const Words *later_header = panel.header + panels_ahead * layout->header_words;
+  const int64_t ahead = layout->in_features / CHUNK * stored * TILE_PANELS;
+  const Words *later_header = panel.header + TILE_PANELS * layout->header_words;
   int left = layout->group_size - start % layout->group_size;
   Group group = before_group(layout, start);
   next_group(panel, &group);
-  Floats sums[4] = {0};  // several, to hide the latency of each addition
   for (int k = start; k < stop; k += CHUNK, next += stored) {
     Words words[8];
     UNROLL for (int i = 0; i < bits; i++) {
@@ -233,36 +233,24 @@ INLINE Floats decode_as(int kind, int fused, Panel panel, int start, int stop,
                      : kind == FLOAT8 ? float8_column(next, i)
                      : kind == FLOAT4 ? look_up_float4(layout->levels, code_at(words, 4, i))
                                       : look_up_levels(layout->levels, code);
-      Floats weight = value * group.scale + group.offset;
-      if (fused) sums[i % 4] += weight * (x + k)[i];
-      else columns[k - start + i] = weight;
+      columns[k - start + i] = value * group.scale + group.offset;
     }
   }
-  return (sums[0] + sums[1]) + (sums[2] + sums[3]);
-}
-
-INLINE Floats decode_any(int fused, Panel panel, int start, int stop, const float *x,
-                         Floats *columns) {
-  switch (panel.layout->kind) {
-    case 2: return decode_as(2, fused, panel, start, stop, x, columns);
-    case 3: return decode_as(3, fused, panel, start, stop, x, columns);
-    case 4: return decode_as(4, fused, panel, start, stop, x, columns);
-    case 5: return decode_as(5, fused, panel, start, stop, x, columns);
-    case 6: return decode_as(6, fused, panel, start, stop, x, columns);
-    case 8: return decode_as(8, fused, panel, start, stop, x, columns);
-    case LEVELS: return decode_as(LEVELS, fused, panel, start, stop, x, columns);
-    case FLOAT8: return decode_as(FLOAT8, fused, panel, start, stop, x, columns);
-    case FLOAT4: return decode_as(FLOAT4, fused, panel, start, stop, x, columns);
-    default: return decode_as(BOOK, fused, panel, start, stop, x, columns);
-  }
-}
-
-static Floats multiply_panel(Panel panel, const float *x) {
-  return decode_any(1, panel, 0, panel.layout->in_features, x, NULL);
 }
 
 static void decode(Panel panel, int start, int stop, Floats *columns) {
-  decode_any(0, panel, start, stop, NULL, columns);
+  switch (panel.layout->kind) {
+    case 2: decode_as(2, panel, start, stop, columns); break;
+    case 3: decode_as(3, panel, start, stop, columns); break;
+    case 4: decode_as(4, panel, start, stop, columns); break;
+    case 5: decode_as(5, panel, start, stop, columns); break;
+    case 6: decode_as(6, panel, start, stop, columns); break;
+    case 8: decode_as(8, panel, start, stop, columns); break;
+    case LEVELS: decode_as(LEVELS, panel, start, stop, columns); break;
+    case FLOAT8: decode_as(FLOAT8, panel, start, stop, columns); break;
+    case FLOAT4: decode_as(FLOAT4, panel, start, stop, columns); break;
+    default: decode_as(BOOK, panel, start, stop, columns); break;
+  }
 }
 
 INLINE void add_products(int num_tokens, const float *const *x, int start, int width,
@@ -289,11 +277,6 @@ INLINE void add_products(int num_tokens, const float *const *x, int start, int w
     }
 
 static void sum_tile(const Tile *tile, Floats totals[][TILE_PANELS]) {
-  if (tile->num_tokens == 1) {
-    for (int p = 0; p < tile->num_panels; p++)
-      totals[0][p] = multiply_panel(tile->panels[p], tile->inputs[0]);
-    return;
-  }
   const int in_features = tile->panels[0].layout->in_features;
   _Alignas(64) Floats slab[TILE_PANELS][SLAB];
   memset(totals, 0, tile->num_tokens * sizeof totals[0]);
@@ -305,6 +288,8 @@ static void sum_tile(const Tile *tile, Floats totals[][TILE_PANELS]) {
     FOR_TOKEN_STRIPS(tile, add_products, tile->inputs + t, k, width, slab, totals + t);
   }
 }
+
+#include "lone.h"
 
 #if LANES == 16 && !defined(__clang__) && __GNUC__ >= 10
 #define HAS_PAIRS
@@ -320,9 +305,15 @@ typedef struct {
   Type bias_type, out_type;
   int parts;  // bfloat16 values for each input, or 0 for a float32
   uint16_t table[64];
+  ByteLevels levels;
 } Product;
 
-// The spare floats hold the sums of pairs.h, and spread the rows over the cache's sets.
+// Looking a code book up takes far longer than anything that lone.h would save.
+INLINE int is_lone(const Product *product, Batch batch) {
+  return batch.num_tokens == 1 && !product->parts && product->first.layout->kind != BOOK;
+}
+
+// The spare floats hold each span's sum, and spread the rows over the cache's sets.
 INLINE int64_t input_stride(const Layout *layout) {
   return layout->in_features + (layout->in_features / 256 + 1) * 16;
 }
@@ -367,7 +358,8 @@ static void multiply_tile(const Product *product, Batch batch, int row) {
 #ifdef HAS_PAIRS
   if (product->parts) sum_tile_in_pairs(&tile, product->parts, product->table, totals);
 #endif
-  if (!product->parts) sum_tile(&tile, totals);
+  if (is_lone(product, batch)) sum_lone_tile(&tile, &product->levels, totals[0]);
+  else if (!product->parts) sum_tile(&tile, totals);
   for (int t = 0; t < tile.num_tokens; t++) {
     void *out = at(product->out, batch.tokens[t] * width, product->out_type);
     for (int p = 0, i = row; p < tile.num_panels; p++, i += LANES) {
@@ -406,9 +398,13 @@ int multiply(const Layout *layout, const Words *codes, const Words *headers,
 
   Product product = {{layout, codes, headers}, (float *)next, bias, out, bias_type, out_type};
   choose_path(&product, x_type, num_tokens);
+  if (reads_bytes(layout->kind)) product.levels = as_bytes(layout->kind, layout->levels);
 #pragma omp parallel for num_threads(num_threads) \
     if (num_tokens * layout->in_features > WORTH_THREADS)
   for (int64_t t = 0; t < num_tokens; t++) prepare_input(&product, x, x_type, t);
+  for (int64_t i = 0; i < num_batches; i++)
+    if (is_lone(&product, batches[i]))
+      arrange_lone(layout, product.inputs + batches[i].tokens[0] * input_stride(layout));
 
   const int64_t num_tiles = (layout->out_features + TILE_ROWS - 1) / TILE_ROWS;
 #pragma omp parallel for schedule(guided) num_threads(num_threads)
