@@ -8,13 +8,14 @@ import torch
 
 from benchmarks import comparisons, guards, report
 
-NEED_LLAMA = (comparisons.small_gguf, comparisons.large)
+NEED_LLAMA = (comparisons.small_gguf, comparisons.large, comparisons.experts_and_hybrid)
 GROUPS = {
     group.__name__: group
     for group in (
         *NEED_LLAMA,
         comparisons.unquantized,
         comparisons.four_bits,
+        comparisons.small_floats,
         comparisons.scaling,
         guards.guards,
     )

@@ -2,6 +2,8 @@
 
 from functools import partial
 
+import torch
+
 from benchmarks import load, models
 from benchmarks.cpu_serving import resident_gib
 from benchmarks.peers import BatchedTransformers, llama_server
@@ -14,25 +16,48 @@ serve = partial(Server, fresh=True, show_log=False)
 
 
 def small_gguf(args):
-    model = models.smollm2_q4_0(args.folder)
+    model = models.smollm2_gguf(args.folder)
+    is_wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    goals = {16: 1.4, 1: 0.85} if is_wide else {16: 1.1, 1: 0.6}
     with serve(model) as server, llama_server(args.llama_server, model, 16) as peer:
         beside = partial(_beside, server.url, peer, args.rounds)
-        for clients, goal in ((16, 1.0), (1, 0.4)):
+        for clients, goal in goals.items():
             rates = beside(load.output_rate, clients)
             name = f"135M Q4_0 / llama-server, {clients} at once"
             yield Comparison(name, "tokens/s", *rates, goal)
+        rates = beside(partial(load.vllm_bench_rate, model=model), 16)
+        name = "The same by `vllm bench serve`, 16 at once"
+        yield Comparison(name, "tokens/s", *rates, goals[16])
         times = beside(load.time_to_first_token, 2000)
         name = "135M Q4_0 / llama-server, first token of 2,000"
         yield Comparison(name, "s", *times, 1.0, less_is_better=True)
 
 
 def large(args):
-    gguf = models.large_q4_k_m(args.folder)
-    for name, model in (("Q4_K_M", gguf), ("AWQ", models.large_awq(args.folder))):
-        with serve(model) as server, llama_server(args.llama_server, gguf, 1) as peer:
-            rates = _beside(server.url, peer, args.rounds, load.output_rate, 1, 64)
-        name = f"1B {name} / llama-server Q4_K_M, 1 at once"
-        yield Comparison(name, "tokens/s", *rates, 0.8)
+    gguf = models.random_q4_k_m(args.folder)
+    yield _one_client(args, "1B Q4_K_M / llama-server", gguf, gguf, 1.0)
+    awq = models.large_awq(args.folder)
+    yield _one_client(args, "1B AWQ / llama-server Q4_K_M", awq, gguf, 0.9)
+
+
+def experts_and_hybrid(args):
+    for name, kind in (("Experts", "qwen3_moe"), ("Qwen3.5", "qwen3_5_text")):
+        gguf = models.random_q4_k_m(args.folder, kind)
+        yield _one_client(args, f"{name} Q4_K_M / llama-server", gguf, gguf, 0.7)
+
+
+def small_floats(args):
+    def rates_of(model):
+        with serve(model) as server:
+            load.output_rate(server.url, 1, 16)
+            return [load.output_rate(server.url, 1) for _ in range(args.rounds)]
+
+    for base, presets in {"Q8_0": ["FP8_DYNAMIC"], "Q4_0": ["MXFP4", "NVFP4"]}.items():
+        peer = rates_of(models.smollm2_gguf(args.folder, base))
+        for preset in presets:
+            rates = rates_of(models.smollm2_floats(args.folder, preset))
+            name = f"135M {preset} / {base}, 1 at once"
+            yield Comparison(name, "tokens/s", rates, peer, 0.8)
 
 
 def unquantized(args):
@@ -56,7 +81,7 @@ def four_bits(args):
                 n: max(load.output_rate(server.url, n) for _ in "ab") for n in (1, 16)
             }
 
-    quantized = partial(rates_of, models.smollm2_q4_0(args.folder))
+    quantized = partial(rates_of, models.smollm2_gguf(args.folder))
     runs = take_turns(quantized, partial(rates_of, SMOLLM2), -(-args.rounds // 2))
     for clients in (1, 16):
         rates = ([run[clients] for run in side] for side in runs)
@@ -90,6 +115,12 @@ def scaling(args):
             name = f"Ten times the {name} / {growth:.0f} times as long"
             yield Comparison(name, "s", large, allowed, 1.0, less_is_better=True)
         print(f"Resident: {usual_memory:.2f} GiB, then {resident_gib(server):.2f}.")
+
+
+def _one_client(args, name, model, gguf, goal):
+    with serve(model) as server, llama_server(args.llama_server, gguf, 1) as peer:
+        rates = _beside(server.url, peer, args.rounds, load.output_rate, 1, 64)
+    return Comparison(f"{name}, 1 at once", "tokens/s", *rates, goal)
 
 
 def _prefill_work(config, num_tokens):

@@ -1,19 +1,16 @@
-"""`vllm serve` with the guards, beside the same vLLM without the plugins.
+"""The four goals for a GPU, in one run: python -m benchmarks.gpu
 
-Run on a GPU: python -m benchmarks.gpu_serving
-
-Both servers stay up and take turns. Other flags go to both.
+The server with the guards and the one without the plugins both stay up, and take turns.
+Other flags go to both.
 """
 
 import argparse
 import tempfile
-from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
 
 import torch
 
-from benchmarks import load
+from benchmarks import attention, load, quantized_gemm
 from benchmarks.models import LLAMA_1B
 from benchmarks.report import Comparison, take_turns
 from tests.support.models import byte_tokenizer
@@ -26,9 +23,51 @@ LOADS = {
     "32 clients": (32, {}),
     "32 clients, sampled": (32, SAMPLED),
 }
+NUM_TOKENS = 256
+MATMUL_GOALS = {
+    ("int4", "float16"): 3.2,
+    ("int4", "Marlin"): 0.9,
+    ("Q4_K", "float16"): 3.0,
+}
+SMALLEST_BATCHES = ("decode 1 x 512", "prefill 1 x 128", "mixed 64 + 8 x 256")
 
 
-def write_model(folder: Path) -> Path:
+def matmuls():
+    times = quantized_gemm.measure([1, 4, 16], ["int4", "Q4_K"])
+    for (ours, peer), goal in MATMUL_GOALS.items():
+        for num_tokens, layers in times.items():
+            total = layers["all four"]
+            if peer not in total:
+                print(f"Not run: {peer}, which this card lacks.")
+                break
+            name = f"{ours} / {peer}, {num_tokens} at once"
+            figures = [total[ours]], [total[peer]]
+            yield Comparison(name, "µs", *figures, goal, less_is_better=True)
+
+
+def small_attention():
+    for shape in attention.SHAPES:
+        if shape.name in SMALLEST_BATCHES:
+            times = attention.measure(shape, torch.float16)
+            name = f"Attention / vLLM's Triton, {shape.name}"
+            figures = [times["ours"]], [times["vllm"]]
+            yield Comparison(name, "µs", *figures, 1.0, less_is_better=True)
+
+
+def serving(serve, rounds):
+    with serve() as ours, serve(env={"VLLM_PLATFORM_HARDWARE": "none"}) as stock:
+        assert ours.metric("vllm:guard_enabled", guard="sentinel") == 1
+        for name, (clients, parameters) in LOADS.items():
+            sides = [
+                partial(load.output_rate, s.url, clients, NUM_TOKENS, **parameters)
+                for s in (ours, stock)
+            ]
+            take_turns(*sides, 1)
+            rates = take_turns(*sides, rounds)
+            yield Comparison(f"Guards / stock vLLM, {name}", "tokens/s", *rates, 0.99)
+
+
+def write_model(folder):
     """Llama 3.2 1B with random weights. A larger model hides the guards better."""
     from transformers import AutoModelForCausalLM, LlamaConfig
 
@@ -40,28 +79,24 @@ def write_model(folder: Path) -> Path:
     return folder
 
 
-def main() -> None:
+def main():
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--model")
     parser.add_argument("--rounds", type=int, default=9)
     args, flags = parser.parse_known_args()
-    flags = ["--gpu-memory-utilization=0.35", *flags]
-    with ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+    if not torch.cuda.is_available():
+        raise SystemExit("This benchmark needs a GPU, and torch sees none.")
+    print(torch.cuda.get_device_name())
+    for group in (matmuls, small_attention):
+        for comparison in group():
+            print(comparison, flush=True)
+    with tempfile.TemporaryDirectory() as folder:
         model = args.model or write_model(folder)
+        torch.cuda.empty_cache()
+        flags = ["--gpu-memory-utilization=0.35", *flags]
         serve = partial(Server, model, *flags, fresh=True, show_log=False)
-        ours = stack.enter_context(serve())
-        stock = stack.enter_context(serve(env={"VLLM_PLATFORM_HARDWARE": "none"}))
-        assert ours.metric("vllm:guard_enabled", guard="sentinel") == 1
-        for name, (clients, parameters) in LOADS.items():
-            sides = [
-                partial(load.output_rate, server.url, clients, 256, **parameters)
-                for server in (ours, stock)
-            ]
-            take_turns(*sides, 1)
-            rates = take_turns(*sides, args.rounds)
-            name = f"Guards / stock vLLM, {name}"
-            print(Comparison(name, "tokens/s", *rates, 0.99), flush=True)
+        for comparison in serving(serve, args.rounds):
+            print(comparison, flush=True)
 
 
 if __name__ == "__main__":

@@ -48,10 +48,13 @@ def _time_the_mixins(clock):
     """The clock runs in our classes' methods, and stops in those they override."""
     from platform_plugins.engine.guarding.scheduler import GuardedScheduler
     from platform_plugins.engine.guarding.worker import GuardedRunner, GuardedWorker
+    from platform_plugins.guards.audit.requests import _HidingRequests
+    from platform_plugins.guards.audit.worker import _ScoringOnlyWantedRows
     from platform_plugins.guards.sentinel.sampler import WatchedGrammar, WatchedSampler
 
     mixins = (GuardedScheduler, GuardedRunner, GuardedWorker)
-    mixins += (WatchedSampler, WatchedGrammar)
+    mixins += (WatchedSampler, WatchedGrammar, _HidingRequests, _ScoringOnlyWantedRows)
+    timed = {}
     for mixed in (cls for mixin in mixins for cls in mixin.__subclasses__()):
         ours = [c for c in mixed.__mro__ if c.__module__.startswith("platform_plugins")]
         theirs = [c for c in mixed.__mro__ if c not in (*ours, mixed, object)]
@@ -60,7 +63,9 @@ def _time_the_mixins(clock):
         )
         for cls in ours + theirs:
             for name in overridden.intersection(_methods(cls)):
-                clock.wrap(cls, name, running=cls in ours)
+                timed[cls, name] = cls in ours
+    for (cls, name), running in timed.items():
+        clock.wrap(cls, name, running)
 
 
 def _methods(cls):

@@ -6,11 +6,14 @@ and the `openai` client parse every token as it arrives; this waits for the end.
 
 import json
 import random
+import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from http.client import HTTPConnection
 from urllib.parse import urlsplit
+
+from tests.support.commands import run
 
 _random = random.Random(0)
 
@@ -62,6 +65,26 @@ def seconds(url, clients, prompt_tokens, num_tokens, **parameters):
 def output_rate(url, clients, num_tokens=128, **parameters):
     """Output tokens a second for all clients together, after prompts of 16 tokens."""
     return clients * num_tokens / seconds(url, clients, 16, num_tokens, **parameters)
+
+
+def vllm_bench_rate(url, clients, model):
+    """As `output_rate`, by vLLM's own client."""
+    settings = {
+        "base-url": url,
+        "model": model,
+        "dataset-name": "random",
+        "random-input-len": 16,
+        "random-output-len": 128,
+        "num-prompts": 2 * clients,
+        "max-concurrency": clients,
+        "temperature": 0,
+        "seed": _random.randrange(1 << 30),
+    }
+    flags = (f"--{name}={value}" for name, value in settings.items())
+    done = run("vllm", "bench", "serve", "--ignore-eos", *flags, VLLM_NO_USAGE_STATS=1)
+    if not re.search(r"Failed requests: +0\b", done.stdout):
+        raise RuntimeError(f"vllm bench serve failed: {done.stdout}{done.stderr}")
+    return float(re.search(r"Output token throughput .*: +(\S+)", done.stdout)[1])
 
 
 def time_to_first_token(url, prompt_tokens):

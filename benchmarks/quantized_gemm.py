@@ -8,6 +8,7 @@ in the L2 cache. PyTorch's int4 kernel takes bfloat16 only. Marlin needs vLLM.
 
 import argparse
 import copy
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib import util
@@ -94,9 +95,29 @@ def contenders(
     for name in encodings:
         weight = draw(name)
         yield name, weight, copies(TritonGemm(weight, half), weight.nbytes), half
-    yield "PyTorch int4", int4, copies(pytorch_int4(int4), int4.nbytes), torch.bfloat16
+    if torch.cuda.is_available() and torch.cuda.is_bf16_supported(False):
+        theirs = copies(pytorch_int4(int4), int4.nbytes)
+        yield "PyTorch int4", int4, theirs, torch.bfloat16
     if util.find_spec("vllm") and not torch.version.hip:
         yield "Marlin", int4, copies(marlin(int4), int4.nbytes), half
+
+
+def measure(
+    token_counts: list[int], encodings: list[str]
+) -> dict[int, dict[str, Counter[str]]]:
+    """Microseconds by tokens, layer and kernel, after checking each result."""
+    times = {n: defaultdict(Counter) for n in token_counts}
+    for layer, shape in LAYERS.items():
+        for name, weight, matmuls, dtype in contenders(shape, encodings):
+            exact = dequantize(weight).double()
+            for num_tokens in token_counts:
+                x = torch.randn(num_tokens, shape[1], dtype=dtype, device=DEVICE)
+                compare(matmuls[0](x).double(), x.double() @ exact.T, TOLERANCES[dtype])
+                elapsed = microseconds([partial(f, x) for f in matmuls], DEVICE)
+                times[num_tokens][layer][name] = elapsed
+    for layers in times.values():
+        layers["all four"] = sum(layers.values(), Counter())
+    return times
 
 
 def main() -> None:
@@ -107,22 +128,11 @@ def main() -> None:
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, ", end="")
     print(f"Triton {triton.__version__}. Microseconds, and float16's time over them.\n")
 
-    times: dict[tuple[int, str], dict[str, float]] = {}
-    for layer, shape in LAYERS.items():
-        for name, weight, matmuls, dtype in contenders(shape, args.encodings):
-            exact = dequantize(weight).double()
-            for num_tokens in args.tokens:
-                x = torch.randn(num_tokens, shape[1], dtype=dtype, device=DEVICE)
-                compare(matmuls[0](x).double(), x.double() @ exact.T, TOLERANCES[dtype])
-                elapsed = microseconds([partial(f, x) for f in matmuls], DEVICE)
-                times.setdefault((num_tokens, layer), {})[name] = elapsed
-
-    names = list(next(iter(times.values())))
+    times = measure(args.tokens, args.encodings)
+    names = list(times[args.tokens[0]]["all four"])
     print("| Tokens | Layer |", " | ".join(names), "|")
     print("|---" * (len(names) + 2) + "|")
-    for num_tokens in args.tokens:
-        rows = {layer: times[num_tokens, layer] for layer in LAYERS}
-        rows["all four"] = {n: sum(row[n] for row in rows.values()) for n in names}
+    for num_tokens, rows in times.items():
         for layer, row in rows.items():
             base = row["float16"]
             cells = [f"{row[n]:.1f} ({base / row[n]:.2f}x)" for n in names[1:]]

@@ -143,6 +143,28 @@ class Probe(Faults):
         del self.model_runner.execute_model
         return self._steps[:-1]
 
+    def probe_start_counting_gpu_work(self):
+        """On a simulated GPU: each step's launches, and its reads from the device."""
+        from tests.support.cards.launches import Launches
+
+        self._steps = []
+
+        def counted(function, starts_step, *args, **kwargs):
+            if starts_step:
+                self._steps.append(Counter())
+            with (launches := Launches()).counting(), _HostReads() as reads:
+                result = function(*args, **kwargs)
+            self._steps[-1] += launches.counts + reads.counts
+            return result
+
+        runner = self.model_runner
+        runner.execute_model = partial(counted, runner.execute_model, True)
+        runner.sample_tokens = partial(counted, runner.sample_tokens, False)
+
+    def probe_stop_counting_gpu_work(self):
+        del self.model_runner.execute_model, self.model_runner.sample_tokens
+        return self._steps
+
     def probe_start_counting_reads(self):
         sample_tokens = self.model_runner.sample_tokens
         self._reads = _HostReads()

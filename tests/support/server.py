@@ -90,8 +90,11 @@ class Server:
         elif card in cards.CARDS:
             simulation = {"SIMULATED_CARD": card, "PYTHONPATH": str(REPOSITORY)}
             self._machine = cards.ENVIRONMENT | simulation
-            # The audit's hundred steps take the interpreter minutes. --audit undoes it.
-            self._arguments[2:2] = [*cards.SIZES, "--no-audit"]
+            self._arguments[2:2] = cards.SIZES
+            if self._env.get("VLLM_PLATFORM_HARDWARE") == "none":
+                self._machine["VLLM_PLATFORM_HARDWARE"] = "none"
+            else:  # Its hundred steps take the interpreter minutes. --audit undoes it.
+                self._arguments.insert(2, "--no-audit")
         if site:
             paths = f"{site}{os.pathsep}{REPOSITORY}"
             self._machine = self._machine | {"PYTHONPATH": paths}
