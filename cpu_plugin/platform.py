@@ -19,6 +19,11 @@ if TYPE_CHECKING:
 class CpuPluginPlatform(TritonlessPlatform, CpuPlatform):
     ray_device_key = "CPU"
 
+    def __init__(self) -> None:
+        # Before `vllm serve` asks for spawn, which would import everything again.
+        # vLLM ends OpenMP's threads before it forks, so the child cannot hang on them.
+        os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "fork")
+
     @classmethod
     def import_kernels(cls) -> None:
         """Nothing to import: the wheel's extensions are built for another device."""
@@ -74,8 +79,6 @@ class CpuPluginPlatform(TritonlessPlatform, CpuPlatform):
         os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
         # A direct reload could not write to the layouts that our matmuls keep.
         os.environ.setdefault("VLLM_RELOAD_MODE", "layerwise")
-        # OpenMP hangs in a forked child once the parent has used it.
-        os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
 
     @classmethod
     def update_block_size_for_backend(cls, vllm_config: "VllmConfig") -> None:

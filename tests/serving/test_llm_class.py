@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.support.commands import run
-from tests.support.models import TRAP_TOKEN
+from tests.support.models import DISTILGPT2, TRAP_TOKEN
 
 SCRIPT = """
 import gc, json, sys
@@ -47,3 +47,21 @@ def test_options_guards_and_a_custom_scheduler(checkpoints):
     assert failed[:2] == [[], "error"]
     assert "NaN" in failed[2]
     assert neighbour == healthy
+
+
+AFTER_OPENMP = """
+import sys, torch
+from vllm import LLM, SamplingParams
+
+torch.randn(1 << 20).exp()
+llm = LLM(sys.argv[1], tensor_parallel_size=int(sys.argv[2]))
+print(llm.generate("The capital of France is", SamplingParams(temperature=0)))
+"""
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("workers", [1, 2])
+def test_the_engine_is_forked_from_a_script_that_has_used_openmp(workers):
+    result = run("python", "-c", AFTER_OPENMP, DISTILGPT2, workers, OMP_NUM_THREADS=2)
+    assert result.returncode == 0, result.stderr
+    assert "the capital of the French Republic" in result.stdout
