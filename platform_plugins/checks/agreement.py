@@ -68,7 +68,10 @@ class Standard:
 
 
 def trial(prompts: Sequence[Tokens], standard: Standard) -> Check[Trial]:
-    """The prompts are decoded together and scored alone. Returns the worst."""
+    """The prompts are decoded together and scored alone. Returns the worst.
+
+    The first also goes on alone, from its cached prefix.
+    """
     salt = uuid.uuid4().hex
     answers = yield [Generate(prompt, DECODED, salt) for prompt in prompts]
     return (yield from follow_up(prompts, answers, salt, standard))
@@ -83,11 +86,11 @@ def follow_up(
     """The rest of a trial, for greedy answers that were given earlier."""
     if failure := _failure(answers):
         return Trial(len(prompts[0]), failure=failure)
-    texts = [p + answer.tokens for p, answer in zip(prompts, answers, strict=True)]
-    sequels = yield [Generate(text, CONTINUED, salt) for text in texts]
+    (sequel,) = yield [Generate(prompts[0] + answers[0].tokens, CONTINUED, salt)]
     trials = []
-    for prompt, answer, sequel in zip(prompts, answers, sequels, strict=True):
+    for prompt, answer in zip(prompts, answers, strict=True):
         trials.append((yield from _compare(prompt, answer, sequel, standard)))
+        sequel = Answer()
     return max(trials, key=lambda t: (t.symptom is not None, t.gap))
 
 

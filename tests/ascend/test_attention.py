@@ -75,7 +75,7 @@ def assert_conforms(case, dtype):
         assert result.status is Status.UNSUPPORTED
         return
     assert result.status is Status.PASSED, result.traceback or result.reason
-    falls_back = case.soft_cap or case.alibi
+    falls_back = case.soft_cap or case.alibi or case.head_size > 256
     assert counts[ATTEND] == counts[WRITE] == (0 if falls_back else 1)
 
 

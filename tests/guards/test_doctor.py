@@ -16,8 +16,8 @@ from tests.support.quantize import Scheme, write_quantized
 full = pytest.mark.full
 
 
-def doctor(model, *arguments):
-    result = run("vllm-platform", "doctor", model, "--json", *arguments)
+def doctor(*arguments):
+    result = run("vllm-platform", "doctor", "--json", *arguments)
     assert result.stdout, result.stderr
     report = json.loads(result.stdout, parse_constant=pytest.fail)
     assert result.returncode == (0 if report["healthy"] else 1)
@@ -31,9 +31,9 @@ def results(report):
 @full
 def test_it_finds_an_overflow_and_its_cure(checkpoints, tmp_path):
     picture = tmp_path / "peaks.png"
-    report = doctor(
-        overflows.smollm2(checkpoints), "--dtype", "half", "--plot", picture
-    )
+    # This model cannot copy at 1,000 tokens, in Transformers either.
+    flags = ("--dtype=half", "--max-length=300", "--plot", picture)
+    report = doctor(overflows.smollm2(checkpoints), *flags)
     assert "overflows float16" in report["verdict"]
     assert "model.layers.11.mlp.down_proj" in report["verdict"]
     peaks = {layer["layer"]: layer["peak"] for layer in report["layers"]}
@@ -77,7 +77,7 @@ def test_gptq_zero_points_read_the_wrong_way(checkpoints, tmp_path):
     config = json.loads((model / "config.json").read_text())
     config["quantization_config"]["checkpoint_format"] = "gptq_v2"
     (model / "config.json").write_text(json.dumps(config))
-    assert "finite but looks wrong" in doctor(model)["verdict"]
+    assert "finite but looks wrong" in doctor(model, "--max-length=300")["verdict"]
 
 
 @full

@@ -38,7 +38,7 @@ def test_damaged_weights_that_preflight_was_not_asked_about(
             server.complete(PROMPT)
         assert "preflight off (the options ask so), headroom on" in server.log
         assert server.metric("vllm:guard_enabled", guard="preflight") == 0
-        assert server.metric("vllm:guard_enabled", mode="on") == 4
+        assert server.metric("vllm:guard_enabled", mode="on") == 5
 
 
 @full
@@ -61,7 +61,7 @@ class TestWhileServing:
 
     def test_lost_weights_are_an_error_and_a_levelled_row_is_not(self, server):
         assert server.metric("vllm:request_success_total") == 0
-        assert server.metric("vllm:guard_enabled") == 5
+        assert server.metric("vllm:guard_enabled", guard="sentinel") == 1
         # In float32, this swamps every logit.
         level = {"logit_bias": dict.fromkeys(range(VOCAB_SIZE), 0), "temperature": 2}
         assert server.complete(PROMPT, 2, repetition_penalty=1e30, **level).token_ids

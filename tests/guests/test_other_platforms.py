@@ -39,7 +39,8 @@ def model(checkpoints):
 def test_an_overflow_is_cured_and_a_nan_recovered(model, other):
     with Server(model, "--dtype=float16", *PROBE, **other) as server:
         assert "Serving on OtherPlatform, as its guest" in server.log
-        assert server.metric("vllm:guard_enabled") == 5
+        for guard in ("preflight", "headroom", "sentinel", "recovery", "runaway"):
+            assert server.metric("vllm:guard_enabled", guard=guard) == 1
         server.probe("corrupt_cache", skip=1)
         assert_greedy(model, server.complete(PROMPT, 3, logprobs=0), "float16")
         assert server.metric("vllm:guard_recomputations_total") == 1
@@ -83,8 +84,10 @@ def test_only_the_guards_that_need_vllms_scheduler_go_off_without_it(model, tmp_
 def test_a_new_guard_is_one_file_and_one_line(checkpoints, tmp_path):
     entry = "[vllm.general_plugins]\ntoy = tests.guests.toy_guard:register\n"
     fake_distribution(tmp_path, "toy", "1", entry)
-    with Server(checkpoints.tiny("qwen3"), env={"PYTHONPATH": str(tmp_path)}) as server:
-        assert "audit on, toy on" in server.log
+    env = {"PYTHONPATH": str(tmp_path)}
+    # The audit would ask the workers for a second report.
+    with Server(checkpoints.tiny("qwen3"), "--no-audit", env=env) as server:
+        assert ", toy on" in server.log
         assert server.complete([1, 2]).token_ids
         for options, refusal in (([[1], 13], "length"), ([[1, 13]], "token")):
             with pytest.raises(openai.BadRequestError, match=f"unlucky {refusal}"):

@@ -78,8 +78,8 @@ def test_it_has_every_patch_override_and_private_name():
     private = {n.attr for n in attributes} | {n.name for n in of(ast.alias)}
     used = {name for name in private - ours if re.match("_[^_]", name)}
     for call in of(ast.Call):
-        if getattr(call.func, "id", "") in ("patch", "replaced"):
-            used.add(getattr(call.args[1], "value", None))
+        if re.match(r"(patch|replaced)\((?!self\.team,)", ast.unparse(call)):
+            used.update(getattr(name, "value", None) for name in call.args[1:2])
     for cls in of(ast.ClassDef):
         if "Mixin" in map(ast.unparse, cls.bases):
             methods = (node for node in cls.body if isinstance(node, functions))
@@ -102,7 +102,7 @@ def test_a_renamed_private_name_turns_off_only_its_guard(checkpoints, tmp_path):
             server.log,
         )
         assert_greedy(model, server.complete([1, 2], logprobs=0), "float16")
-        assert server.metric("vllm:guard_enabled") == 4
+        assert server.metric("vllm:guard_enabled") == 5
         assert server.metric("vllm:guard_enabled", guard="recovery") == 0
         server.probe("corrupt_layer", name="model.layers.0.mlp.down_proj")
         with pytest.raises(openai.InternalServerError, match="NaN"):

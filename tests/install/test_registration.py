@@ -135,6 +135,7 @@ def test_the_base_package_cannot_replace_vllm_or_torch():
     project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]
     assert {Requirement(r).name for r in project["dependencies"]} == {
         "gguf",
+        "httpx",
         "matplotlib",
         "packaging",
         "pydantic",

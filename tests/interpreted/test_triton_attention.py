@@ -199,7 +199,7 @@ def test_the_check_at_load_passes():
         ({"kv_cache": torch.zeros(2, 2, 16, 128)}, "torch.float32 cache"),
         ({"kv_cache": torch.zeros(2, 3, 16, 128).half()}, "matching shapes"),
         ({"kv_cache": torch.zeros(2, 2, 16, 128).to(torch.float8_e5m2)}, "k_scale"),
-        ({"query": torch.zeros(1, 8, 512).half()}, "above 256"),
+        ({"query": torch.zeros(1, 8, 1024).half()}, "above 512"),
         ({"query": torch.zeros(1, 64, 8).half().mT}, "contiguous"),
         ({"scale": 0.0}, "positive"),
     ],

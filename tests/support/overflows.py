@@ -133,6 +133,7 @@ def lora(path, folder):
     from transformers import AutoModelForCausalLM
 
     model = AutoModelForCausalLM.from_pretrained(path)
+    torch.manual_seed(0)
     targets, tensors = ["v_proj", "o_proj", "down_proj"], {}
     for name, layer in model.named_modules():
         if name.endswith(tuple(targets)):

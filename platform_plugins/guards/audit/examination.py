@@ -7,11 +7,19 @@ from enum import Enum
 from functools import partial
 
 from platform_plugins.checks import agreement
-from platform_plugins.checks.agreement import ADDED, Standard, Trial, first, repeated
+from platform_plugins.checks.agreement import (
+    ADDED,
+    CONTINUED,
+    DECODED,
+    Standard,
+    Trial,
+    first,
+    repeated,
+)
 from platform_plugins.checks.asks import Check, Tokens
 from platform_plugins.checks.prompts import shuffled
 
-_SHORT, _LONG, _BATCH = 32, 256, 3
+_SHORT, _LONG = 16, 256
 # Decoding enters a new block this soon.
 _BEFORE_BOUNDARY = 6
 # Twice the length takes up to this many times as long.
@@ -54,41 +62,42 @@ class Examination:
     do_without: Callable[[Feature | None], None]
 
     def run(self, seconds: float) -> Check[Outcome]:
-        """A long prompt, a batch of short ones, then longer ones while time lasts."""
-        room, started = self.max_length - ADDED, time.monotonic()
-        blocks = -(-(_LONG + _BEFORE_BOUNDARY) // self.block_size)
-        length = min(blocks * self.block_size - _BEFORE_BOUNDARY, room)
-        shapes, passed, took = [(length, 1), (min(_SHORT, room), _BATCH)], [], 0.0
-        while shapes:
-            size, batch = shapes.pop(0)
+        """A long prompt beside a short one. While time lasts, longer beside more."""
+        room, deadline = self.max_length - ADDED, time.monotonic() + seconds
+        length = -(-_LONG // self.block_size) * self.block_size - _BEFORE_BOUNDARY
+        passed: list[Trial] = []
+        while True:
+            lengths = min(length, room), *[min(_SHORT, room)] * (len(passed) + 1)
             before = time.monotonic()
-            trials = yield from repeated(partial(self._trial, size, batch))
+            trials = yield from repeated(partial(self._trial, lengths))
             if first(trials).symptom:
-                return (yield from self._blame(size, batch, trials))
+                return (yield from self._blame(lengths, trials))
             passed.append(first(trials))
-            took = max(took, time.monotonic() - before)
-            has_time = time.monotonic() + _GROWTH * took < started + seconds
-            if not shapes and length < room and has_time:
-                length = min(2 * length + _BEFORE_BOUNDARY, room)
-                shapes.append((length, 1))
-        return Outcome(max(passed, key=lambda trial: trial.gap), length)
+            now = time.monotonic()
+            if length >= room or now + _GROWTH * (now - before) > deadline:
+                worst = max(passed, key=lambda trial: trial.gap)
+                return Outcome(worst, lengths[0] + DECODED + CONTINUED)
+            length = 2 * length + _BEFORE_BOUNDARY
 
-    def _trial(self, length: int, batch: int, number: int) -> Check[Trial]:
-        prompts = [shuffled(self.words, length, (number, i)) for i in range(batch)]
+    def _trial(self, lengths: tuple[int, ...], number: int) -> Check[Trial]:
+        prompts = [shuffled(self.words, n, (number, i)) for i, n in enumerate(lengths)]
         return agreement.trial(prompts, self.standard)
 
     def _blame(
-        self, length: int, batch: int, wrong: dict[int, Trial]
+        self, lengths: tuple[int, ...], wrong: dict[int, Trial]
     ) -> Check[Outcome]:
-        outcome = partial(Outcome, first(wrong), length, is_batched=False)
-        alone = yield from repeated(partial(self._trial, min(_SHORT, length), 1))
-        if batch > 1 and not first(alone).symptom:
-            outcome = partial(outcome, is_batched=True)
+        short = yield from repeated(partial(self._trial, lengths[-1:]))
+        long = yield from repeated(partial(self._trial, lengths[:1]))
+        if first(long).symptom:
+            lengths, wrong = lengths[:1], long
+        elif first(short).symptom:
+            lengths, wrong = lengths[-1:], short
+        outcome = partial(Outcome, first(wrong), lengths[0], len(lengths) > 1)
         for feature in self.features:
             self.do_without(feature)
             for number in wrong:
-                if (yield from self._trial(length, batch, number)).symptom:
+                if (yield from self._trial(lengths, number)).symptom:
                     break
             else:
                 return outcome(culprit=feature)
-        return outcome(fails_always=bool(first(alone).failure))
+        return outcome(fails_always=bool(first(short).failure))

@@ -1,5 +1,6 @@
 """Examines the engine before it serves, and a sample of its answers afterwards."""
 
+import multiprocessing
 import time
 from dataclasses import asdict, dataclass
 from functools import cache, partial
@@ -67,7 +68,9 @@ class AuditScheduler(SchedulerPart):
         if "audit" not in self.team.parts:  # the workers have said so
             return
         self._client.hasher, started = engine.request_block_hasher, time.monotonic()
-        age = time.time() - psutil.Process().create_time()
+        # A forked engine is younger than the start-up that its user has waited for.
+        starter = multiprocessing.parent_process()
+        age = time.time() - psutil.Process(starter and starter.pid).create_time()
         check = self._examination.run(min(_SECONDS, _SHARE_OF_STARTUP * age))
         outcomes: list[Outcome] = []
         with replaced(self.team, "counts", self.team.counts.copy()):
