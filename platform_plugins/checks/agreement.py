@@ -9,8 +9,9 @@ from statistics import fmean
 from platform_plugins.checks.asks import Answer, Check, Generate, Score, Tokens
 
 DECODED, CONTINUED = 20, 8
-_SHAKEN = 3
-ADDED = DECODED + CONTINUED + _SHAKEN + 1
+_CUE, _SHAKEN = 12, 3
+COMPARED = DECODED + _CUE + CONTINUED
+ADDED = COMPARED + _SHAKEN + 1
 """The most that a trial adds to its prompt."""
 REPEATS, _TRIES = 3, 5
 _TIMES_NOISE = 5
@@ -74,7 +75,9 @@ def trial(prompts: Sequence[Tokens], standard: Standard) -> Check[Trial]:
     """
     salt = uuid.uuid4().hex
     answers = yield [Generate(prompt, DECODED, salt) for prompt in prompts]
-    return (yield from follow_up(prompts, answers, salt, standard))
+    # Left alone, a model may go round in circles, for which it needs no earlier block.
+    cue = prompts[0][len(prompts[0]) * 3 // 8 :][:_CUE]
+    return (yield from follow_up(prompts, answers, salt, standard, cue))
 
 
 def follow_up(
@@ -82,15 +85,20 @@ def follow_up(
     answers: Sequence[Answer],
     salt: str | None,
     standard: Standard,
+    cue: Tokens = (),
 ) -> Check[Trial]:
-    """The rest of a trial, for greedy answers that were given earlier."""
+    """The rest of a trial, for greedy answers that were given earlier.
+
+    `cue` is a piece of the first prompt, which its sequel is led to go on copying.
+    """
     if failure := _failure(answers):
         return Trial(len(prompts[0]), failure=failure)
-    (sequel,) = yield [Generate(prompts[0] + answers[0].tokens, CONTINUED, salt)]
+    text = prompts[0] + answers[0].tokens + cue
+    (sequel,) = yield [Generate(text, CONTINUED, salt)]
     trials = []
     for prompt, answer in zip(prompts, answers, strict=True):
-        trials.append((yield from _compare(prompt, answer, sequel, standard)))
-        sequel = Answer()
+        trials.append((yield from _compare(prompt, answer, cue, sequel, standard)))
+        cue, sequel = (), Answer()
     return max(trials, key=lambda t: (t.symptom is not None, t.gap))
 
 
@@ -128,18 +136,18 @@ def _failure(answers: Iterable[Answer]) -> str | None:
 
 
 def _compare(
-    prompt: Tokens, answer: Answer, sequel: Answer, standard: Standard
+    prompt: Tokens, answer: Answer, cue: Tokens, sequel: Answer, standard: Standard
 ) -> Check[Trial]:
     if failure := _failure([sequel]):
         return Trial(len(prompt), failure=failure)
-    new = answer.tokens + sequel.tokens
+    new = answer.tokens + cue + sequel.tokens
     (fresh,) = yield [Score(prompt + new, len(new))]
     if failure := _failure([fresh]):
         return Trial(len(prompt), failure=failure)
     found = Trial(
         len(prompt),
         decoding=_gap(answer, fresh, 0, standard),
-        cached=_gap(sequel, fresh, len(answer.tokens), standard),
+        cached=_gap(sequel, fresh, len(answer.tokens + cue), standard),
         strays=_strays(answer) + _strays(sequel) if standard.is_greedy else 0,
         limit=standard.floor,
     )

@@ -8,7 +8,7 @@ import pytest
 import requests
 
 from tests.support.machines import SMALL, full
-from tests.support.models import random_prompt
+from tests.support.models import SMOLLM2, random_prompt
 from tests.support.oracle import assert_greedy
 from tests.support.server import Server, startup_error
 
@@ -84,8 +84,14 @@ def test_start_up_stops_with_the_flag(model, fault, flags, words):
 
 
 @full
+def test_a_bad_hit_in_a_model_that_goes_round_in_circles():
+    flags = "--dtype=bfloat16", "--max-model-len=1024"
+    assert "--no-enable-prefix-caching" in refusal(SMOLLM2, "hit", *flags)
+
+
+@full
 def test_a_stale_graph_on_a_card(model):
-    flags = "--audit", "--no-enable-prefix-caching", "--max-model-len=48"
+    flags = "--audit", "--no-enable-prefix-caching", "--max-model-len=60"
     assert "--enforce-eager" in refusal(model, "stale", *flags, card="h100")
 
 

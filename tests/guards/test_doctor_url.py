@@ -87,8 +87,8 @@ def test_a_server_that_is_healthy_and_then_goes_wrong(tmp_path):
             assert doctor(old)[0] == 1
 
         for fault, words in {
-            "decode": "368 tokens, decoding differs",
-            "nan": "368 tokens, the model fails",
+            "decode": "356 tokens, decoding differs",
+            "nan": "356 tokens, the model fails",
             "hit": "--no-enable-prefix-caching",
             "batch": "only in a batch",
         }.items():

@@ -9,8 +9,7 @@ from functools import partial
 from platform_plugins.checks import agreement
 from platform_plugins.checks.agreement import (
     ADDED,
-    CONTINUED,
-    DECODED,
+    COMPARED,
     Standard,
     Trial,
     first,
@@ -62,7 +61,8 @@ class Examination:
     do_without: Callable[[Feature | None], None]
 
     def run(self, seconds: float) -> Check[Outcome]:
-        """A long prompt beside a short one. While time lasts, longer beside more."""
+        """A long prompt beside a short one. Then longer ones beside more, while time
+        lasts, or once if the first came near to failing."""
         room, deadline = self.max_length - ADDED, time.monotonic() + seconds
         length = -(-_LONG // self.block_size) * self.block_size - _BEFORE_BOUNDARY
         passed: list[Trial] = []
@@ -74,9 +74,11 @@ class Examination:
                 return (yield from self._blame(lengths, trials))
             passed.append(first(trials))
             now = time.monotonic()
-            if length >= room or now + _GROWTH * (now - before) > deadline:
+            has_time = now + _GROWTH * (now - before) < deadline
+            is_near = len(passed) == 1 and passed[0].gap > passed[0].limit / 2
+            if length >= room or not (has_time or is_near):
                 worst = max(passed, key=lambda trial: trial.gap)
-                return Outcome(worst, lengths[0] + DECODED + CONTINUED)
+                return Outcome(worst, lengths[0] + COMPARED)
             length = 2 * length + _BEFORE_BOUNDARY
 
     def _trial(self, lengths: tuple[int, ...], number: int) -> Check[Trial]:

@@ -1,4 +1,4 @@
-"""Writes to the KV cache."""
+"""Writes to the KV cache, and reads of it."""
 
 import torch
 
@@ -33,3 +33,13 @@ def concat_and_cache_mla(kv_c, k_pe, kv_cache, slot_mapping, **_):
     """The cache is [num_blocks, block_size, kv_lora_rank + pe_dim]."""
     kv_c, k_pe, block, slot = _written(kv_c, k_pe, slot_mapping, kv_cache.shape[1])
     kv_cache[block, slot] = torch.cat([kv_c, k_pe], dim=-1)
+
+
+@stands_in_for("_C_cache_ops::gather_and_maybe_dequant_cache")
+def gather(src_cache, dst, block_table, cu_seq_lens, token_to_seq, num_tokens, **rest):
+    assert rest["kv_cache_dtype"] == "auto"
+    request, size = token_to_seq[:num_tokens].long(), src_cache.shape[1]
+    place = torch.arange(num_tokens) - cu_seq_lens[request]
+    if rest["seq_starts"] is not None:
+        place += rest["seq_starts"][request]
+    dst[:num_tokens] = src_cache[block_table[request, place // size], place % size]

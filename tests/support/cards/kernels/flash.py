@@ -19,6 +19,7 @@ def fwd(q, k, v, out, cu_seqlens_q, page_table, scheduler_metadata, **options):
             "another batch's schedule"
         )
     out = q.new_empty(*q.shape[:-1], v.shape[-1]) if out is None else out
+    log_sums = torch.full((q.shape[1], len(q)), torch.inf)
     for request, rows in enumerate(map(slice, cu_seqlens_q[:-1], cu_seqlens_q[1:])):
         if page_table is None:
             own = slice(*options["cu_seqlens_k"][request : request + 2])
@@ -28,8 +29,15 @@ def fwd(q, k, v, out, cu_seqlens_q, page_table, scheduler_metadata, **options):
             place = page_table[request, seen // k.shape[1]], seen % k.shape[1]
             keys, values = k[place], v[place]
         if len(keys) and len(q[rows]):
-            out[rows] = _attend(q[rows], keys, values, **options)
-    return [out, *(torch.empty(0) for _ in range(3))]
+            out[rows], log_sums[:, rows] = _attend(q[rows], keys, values, **options)
+    return [out, log_sums, torch.empty(0), torch.empty(0)]
+
+
+@stands_in_for("_C::merge_attn_states")
+def merge_attn_states(**arguments):
+    from vllm.v1.attention.ops.merge_attn_states import _merge_attn_states_torch
+
+    _merge_attn_states_torch(**arguments)
 
 
 def _attend(q, k, v, softmax_scale, is_causal, window_size_left, softcap, **_):
@@ -41,5 +49,5 @@ def _attend(q, k, v, softmax_scale, is_causal, window_size_left, softcap, **_):
     hidden = (behind < 0) & is_causal
     if window_size_left >= 0:
         hidden |= behind > window_size_left
-    weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
-    return torch.einsum("hqk,khd->qhd", weights, v)
+    scores = scores.masked_fill(hidden, -torch.inf)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(-1), v), scores.logsumexp(-1)
