@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -25,6 +26,12 @@ EXTRAS = re.findall("`(pip install .*?)`", PAGE)
 
 def test_make_test_is_what_ci_runs():
     assert MAKE_TEST in (REPOSITORY / ".ci/run").read_text().splitlines()
+
+
+def test_each_extra_exists():
+    project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]
+    named = {re.search(r"\[(\w+)]", command)[1] for command in EXTRAS}
+    assert named == {"cpu", "cuda", "rocm"} <= project["optional-dependencies"].keys()
 
 
 @pytest.mark.full
@@ -69,4 +76,4 @@ def test_the_example_outside_the_checkout(releases, tmp_path, monkeypatch, kind)
     assert answer == choice.text
     assert f'`"{answer}"`' in PAGE
     for command in EXTRAS if kind == "git" else ():
-        assert "does not provide the extra" not in shell(f"{command} --dry-run 2>&1")
+        shell(f"{command} --dry-run --no-deps")
