@@ -59,9 +59,9 @@ class TestWhileServing:
         with Server(checkpoints.tiny("qwen3"), *flags, card=card) as server:
             yield server
 
-    def test_lost_weights_are_an_error_and_a_levelled_row_is_not(self, server):
+    def test_lost_weights_are_an_error_and_a_levelled_row_is_not(self, server, card):
         assert server.metric("vllm:request_success_total") == 0
-        assert server.metric("vllm:guard_enabled", guard="sentinel") == 1
+        assert server.metric("vllm:guard_enabled") == (5 if card else 6)  # the audit
         # In float32, this swamps every logit.
         level = {"logit_bias": dict.fromkeys(range(VOCAB_SIZE), 0), "temperature": 2}
         assert server.complete(PROMPT, 2, repetition_penalty=1e30, **level).token_ids

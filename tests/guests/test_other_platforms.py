@@ -39,8 +39,7 @@ def model(checkpoints):
 def test_an_overflow_is_cured_and_a_nan_recovered(model, other):
     with Server(model, "--dtype=float16", *PROBE, **other) as server:
         assert "Serving on OtherPlatform, as its guest" in server.log
-        for guard in ("preflight", "headroom", "sentinel", "recovery", "runaway"):
-            assert server.metric("vllm:guard_enabled", guard=guard) == 1
+        assert server.metric("vllm:guard_enabled") == 5
         server.probe("corrupt_cache", skip=1)
         assert_greedy(model, server.complete(PROMPT, 3, logprobs=0), "float16")
         assert server.metric("vllm:guard_recomputations_total") == 1
