@@ -45,12 +45,13 @@ class BuildError(Exception):
     """Its message completes a sentence that starts with the kernel's name."""
 
 
-def built(source: Path, capability: str | None = None) -> Path:
+def built(source: Path, capability: str | None = None, **macros: object) -> Path:
     """The path of a shared library that is known to load."""
     if sys.byteorder != "little":
         raise BuildError("needs a little-endian CPU")
     capability = capability or torch.backends.cpu.get_cpu_capability()
-    flags = (*_FLAGS, *_VECTOR_FLAGS.get(capability, ()))
+    defines = (f"-D{name}={value}" for name, value in macros.items())
+    flags = (*_FLAGS, *_VECTOR_FLAGS.get(capability, ()), *defines)
     headers = sorted({*_HERE.glob("*.h"), *source.parent.glob("*.h")})
     texts = [file.read_bytes() for file in (source, *headers)]
     key = repr((texts, flags, platform.machine(), platform.libc_ver()))

@@ -3,71 +3,90 @@
 // An integer code is masked where it lies in its half of a word, which leaves it too large
 // by a power of two. Its input is divided by as much beforehand, so the product is the same.
 // The scale and the zero then apply once, to a span's sum.
+//
+// Read as a float, an integer below 2^24 is itself times 2^-149. With FAST_SUBNORMALS that
+// takes the place of converting it, and the input makes up for this power of two as well.
 
 enum { LONE_PANELS = 2, LONE_SUMS = 4 };
 
 // AVX2 looks up 32 bytes in less time than 8 floats, and every level fits in a byte.
-INLINE int reads_bytes(int kind) { return LANES == 8 && (kind == LEVELS || kind == FLOAT4); }
+INLINE int reads_bytes(void) {
+  return LANES == 8 && (format.kind == LEVELS || format.kind == FLOAT4);
+}
+
+INLINE int reads_subnormals(void) {
+  return FAST_SUBNORMALS && (format.kind > 0 || reads_bytes());
+}
 
 // How far above the lowest bit a column's code is left.
-INLINE int place_of(int kind, int column) {
-  if (reads_bytes(kind)) return column / 2 % 2 * 8;
-  const int shift = column * kind % 32;
-  return kind < 0 || shift + kind > 32 ? 0 : shift % 16;
+INLINE int place_of(int column) {
+  return reads_bytes() ? column / 2 % 2 * 8 : format.kind > 0 ? place_in_half(column) : 0;
 }
 
 // A level is (its byte - zero) * unit.
 typedef struct { Words bytes; float zero, unit; } ByteLevels;
 
-INLINE ByteLevels as_bytes(int kind, const float *levels) {
-  ByteLevels table = {{0}, kind == FLOAT4 ? 12 : 128, kind == FLOAT4 ? 0.5f : 1};
+INLINE ByteLevels as_bytes(const float *levels) {
+  const int is_float4 = format.kind == FLOAT4;
+  ByteLevels table = {{0}, is_float4 ? 12 : 128, is_float4 ? 0.5f : 1};
   for (unsigned i = 0; i < sizeof table.bytes; i++)
     ((uint8_t *)&table.bytes)[i] = levels[i % 16] / table.unit + table.zero;
   return table;
 }
 
-INLINE Floats value_in_place(int kind, const Layout *layout, Words bytes, const Words *words,
-                             int column) {
-  if (kind == FLOAT8) return float8_column(words, column);
-  Words code = code_at(words, kind > 0 ? kind : 4, column);
-  if (kind < 0 && !reads_bytes(kind)) return look_up_levels(layout->levels, code & 15);
+INLINE Floats value_in_place(const Layout *layout, Words bytes, const Words *words, int column) {
+  if (format.kind < 0 && !reads_bytes()) return float_weights(layout, words, column);
+  Words code = code_in_place(words, column);
 #if LANES == 8
-  if (reads_bytes(kind)) {
+  if (reads_bytes()) {
     const Words nibbles = words[column / 8] >> column % 2 * 4 & 0x0f0f0f0f;
-    code = (Words)_mm256_shuffle_epi8((__m256i)bytes, (__m256i)nibbles);
-    return to_floats(code >> (column * 4 & 16) & 255 << place_of(kind, column));
+    code = (Words)_mm256_shuffle_epi8((__m256i)bytes, (__m256i)nibbles) >> (column * 4 & 16);
+    code &= 255 << place_of(column);
   }
 #endif
-  const int shift = column * kind % 32;
-  if (shift + kind <= 32) code = words[column * kind / 32] >> (shift & 16);
-  return to_floats(code & ((1 << kind) - 1) << place_of(kind, column));
+  return reads_subnormals() ? (Floats)code : to_floats(code);
 }
 
-// Divides a token's row in place, and puts the sum of each span after it.
+// The largest power of two among a row's values and 1, or infinity if one is not finite.
+static float magnitude_of(const float *row, int width) {
+  Ints peaks = (Ints)((Floats){0} + 1);
+  for (int k = 0; k < width; k += LANES) {
+    const Ints powers = (Ints)(*(const Words *)(row + k) & 0x7f800000);
+    peaks = (Ints)choose(powers > peaks, (Words)powers, (Words)peaks);
+  }
+  float peak = 1;
+  for (int lane = 0; lane < LANES; lane++) peak = MAX(peak, ((Floats)peaks)[lane]);
+  return peak;
+}
+
+// Scales a token's row in place. After it go its magnitude, and then the sum of each span.
 static void arrange_lone(const Layout *layout, float *row) {
-  const int width = layout->in_features, span = span_of(layout);
-  float factors[CHUNK];
-  for (int i = 0; i < CHUNK; i++) factors[i] = 1.f / (1 << place_of(layout->kind, i));
-  for (int start = 0; start < width; start += span) {
+  const int width = layout->in_features;
+  float factors[CHUNK], lift = 1, sum_factor = 1;
+  if (reads_subnormals()) {
+    row[width] = magnitude_of(row, width);
+    lift = 0x1p126f / row[width], sum_factor = 0x1p-23f / row[width];
+  }
+  for (int i = 0; i < CHUNK; i++) factors[i] = lift / (1 << place_of(i));
+  for (int start = 0; start < width; start += format.span) {
     Floats sum = {0};
-    for (int k = start; k < start + span; k += LANES) {
+    for (int k = start; k < start + format.span; k += LANES) {
       sum += *(Floats *)(row + k);
       *(Floats *)(row + k) *= *(Floats *)(factors + k % CHUNK);
     }
-    row[width + start / span] = sum_lanes(sum);
+    row[width + 1 + start / format.span] = sum_lanes(sum) * sum_factor;
   }
 }
 
-INLINE void multiply_lone(int kind, const Panel panels[LONE_PANELS], const float *x,
+INLINE void multiply_lone(const Panel panels[LONE_PANELS], const float *row,
                           const ByteLevels *levels, Floats totals[LONE_PANELS]) {
   const Layout *layout = panels[0].layout;
-  const int bits = kind > 0 ? kind : kind == FLOAT8 ? 8 : 4;
-  const int width = layout->in_features, span = span_of(layout);
-  const float *span_sum = x + width;
+  const int bits = code_width(), width = layout->in_features;
+  const float *x = row, *span_sum = row + width + 1;
   Group groups[LONE_PANELS];
-  Floats sums[LONE_PANELS][LONE_SUMS] = {0}, total[LONE_PANELS] = {0};
-  UNROLL for (int p = 0; p < LONE_PANELS; p++) groups[p] = before_group(layout, 0);
-  for (int chunk = 0, left = 0; chunk < width / CHUNK; chunk++, x += CHUNK) {
+  Floats sums[LONE_PANELS][LONE_SUMS], total[LONE_PANELS] = {0};
+  UNROLL for (int p = 0; p < LONE_PANELS; p++) groups[p] = before_span(panels[p], 0);
+  for (int chunk = 0; chunk < width / CHUNK; chunk++, x += CHUNK) {
     UNROLL for (int p = 0; p < LONE_PANELS; p++) {
       // The same place in the panels that come next.
       const Words *later = panels[p].codes + (LONE_PANELS * (width / CHUNK) + chunk) * bits;
@@ -77,47 +96,44 @@ INLINE void multiply_lone(int kind, const Panel panels[LONE_PANELS], const float
       __builtin_prefetch(later + MIN(chunk, layout->header_words), 0, 2);
     }
     UNROLL for (int i = 0; i < CHUNK; i++) {
-      UNROLL for (int p = 0; p < LONE_PANELS; p++)
-        sums[p][i % LONE_SUMS] +=
-            value_in_place(kind, layout, levels->bytes, panels[p].codes + chunk * bits, i) * x[i];
-      if (i != CHUNK - 1 && (i != HALF_CHUNK - 1 || span == CHUNK)) continue;
-
-      if (left == 0) {
-        UNROLL for (int p = 0; p < LONE_PANELS; p++)
-          next_group((Panel){layout, NULL, panels[p].header}, groups + p);
-        left = layout->group_size;
+      if (i % format.span == 0)
+        UNROLL for (int p = 0; p < LONE_PANELS; p++) next_span(panels[p], groups + p);
+      UNROLL for (int p = 0; p < LONE_PANELS; p++) {
+        const Floats term =
+            value_in_place(layout, levels->bytes, panels[p].codes + chunk * bits, i) * x[i];
+        Floats *sum = &sums[p][i % LONE_SUMS];
+        *sum = (i % format.span < LONE_SUMS ? (Floats){0} : *sum) + term;
       }
+      if ((i + 1) % format.span) continue;
+
       UNROLL for (int p = 0; p < LONE_PANELS; p++) {
         Floats sum = sums[p][0];
         UNROLL for (int j = 1; j < LONE_SUMS; j++) sum += sums[p][j];
-        UNROLL for (int j = 0; j < LONE_SUMS; j++) sums[p][j] = (Floats){0};
-        if (kind > 0) sum -= (groups[p].zero - 0x1p23f) * *span_sum;
-        if (reads_bytes(kind)) sum -= levels->zero * *span_sum;
+        if (format.zero || format.bits.zeros) sum -= groups[p].zero * *span_sum;
+        if (reads_bytes()) sum -= levels->zero * *span_sum;
         total[p] += sum * groups[p].scale;
-        if (kind > 0) total[p] += groups[p].offset * *span_sum;
+        if (format.bits.offsets) total[p] += groups[p].offset * *span_sum;
       }
-      left -= span, span_sum++;
+      span_sum++;
     }
   }
-  UNROLL for (int p = 0; p < LONE_PANELS; p++)
-    totals[p] = reads_bytes(kind) ? total[p] * levels->unit : total[p];
+  UNROLL for (int p = 0; p < LONE_PANELS; p++) {
+    if (reads_bytes()) total[p] *= levels->unit;
+    totals[p] = reads_subnormals() ? total[p] * 0x1p23f * row[width] : total[p];
+  }
 }
 
 static void sum_lone_tile(const Tile *tile, const ByteLevels *levels, Floats *totals) {
-  const Layout *layout = tile->panels[0].layout;
-  const float *x = tile->inputs[0];
+#if FAST_SUBNORMALS
+  // A program may have told this thread to read subnormals as zero.
+  const unsigned mode = _MM_GET_DENORMALS_ZERO_MODE();
+  if (mode) _MM_SET_DENORMALS_ZERO_MODE(0);
+#endif
   for (int p = 0; p < tile->num_panels; p += LONE_PANELS) {
     const Panel two[] = {tile->panels[p], tile->panels[MIN(p + 1, tile->num_panels - 1)]};
-    switch (layout->kind) {
-      case 2: multiply_lone(2, two, x, levels, totals + p); break;
-      case 3: multiply_lone(3, two, x, levels, totals + p); break;
-      case 4: multiply_lone(4, two, x, levels, totals + p); break;
-      case 5: multiply_lone(5, two, x, levels, totals + p); break;
-      case 6: multiply_lone(6, two, x, levels, totals + p); break;
-      case 8: multiply_lone(8, two, x, levels, totals + p); break;
-      case LEVELS: multiply_lone(LEVELS, two, x, levels, totals + p); break;
-      case FLOAT8: multiply_lone(FLOAT8, two, x, levels, totals + p); break;
-      default: multiply_lone(FLOAT4, two, x, levels, totals + p);
-    }
+    multiply_lone(two, tile->inputs[0], levels, totals + p);
   }
+#if FAST_SUBNORMALS
+  if (mode) _MM_SET_DENORMALS_ZERO_MODE(mode);
+#endif
 }

@@ -23,12 +23,13 @@ class NativeGemm(QuantizedGemm):
 
     def __init__(self, weight: PackedWeight, dtype: torch.dtype) -> None:
         super().__init__(weight, dtype)
-        packed = panels.pack(weight, library.load().lanes)
+        format = panels.format_of(weight)
+        packed = panels.pack(weight, library.load(format).lanes)
         self.layout = packed.layout
         self.register_buffer("codes", packed.codes, persistent=False)
         self.register_buffer("headers", packed.headers, persistent=False)
         # Module finds a buffer slowly, and these never move or change.
-        self._weight = (self.layout, self.codes, self.headers, self.out_features)
+        self._weight = (format, self.layout, self.codes, self.headers)
 
     @classmethod
     def objection(cls, weight: PackedWeight, dtype: torch.dtype) -> str | None:
@@ -42,7 +43,7 @@ class NativeGemm(QuantizedGemm):
             return f"needs a group size that is a multiple of {panels.GROUP_MULTIPLE}"
         if weight.scales is not None and weight.scales.dtype not in panels.SCALE_DTYPES:
             return f"does not read scales in {weight.scales.dtype}"
-        return library.why_unavailable()
+        return library.why_unavailable(panels.format_of(weight))
 
     def forward(
         self,
@@ -63,7 +64,7 @@ class NativeGemm(QuantizedGemm):
 
     def lookup(self, token_ids: torch.Tensor) -> torch.Tensor:
         run = _look_up_op if torch.compiler.is_compiling() else _look_up
-        wide = run(token_ids, self.layout, self.codes, self.headers, self.in_features)
+        wide = run(token_ids, *self._weight, self.in_features)
         return wide.to(dtype=self.dtype)
 
     def _product(
@@ -77,13 +78,14 @@ class NativeGemm(QuantizedGemm):
             raise ValueError(f"x is {tuple(x.shape)}, not (tokens, {self.in_features})")
         # Dispatching an operator takes as long as a small layer's arithmetic.
         run = _multiply_op if torch.compiler.is_compiling() else _multiply
-        return run(x, bias, expert_ids, *self._weight, out_dtype)
+        return run(x, bias, expert_ids, *self._weight, self.out_features, out_dtype)
 
 
 def _multiply(
     x: torch.Tensor,
     bias: torch.Tensor | None,
     expert_ids: torch.Tensor | None,
+    format: str,
     layout: torch.Tensor,
     codes: torch.Tensor,
     headers: torch.Tensor,
@@ -95,7 +97,7 @@ def _multiply(
     ids = None if expert_ids is None else expert_ids.long().contiguous()
     num_tokens = x.size(0)
     out = x.new_empty(num_tokens, out_features, dtype=out_dtype)
-    status = library.load().multiply_as(
+    status = library.load(format).multiply_as(
         layout.data_ptr(),
         codes.data_ptr(),
         headers.data_ptr(),
@@ -119,6 +121,7 @@ def _multiply(
 
 def _look_up(
     token_ids: torch.Tensor,
+    format: str,
     layout: torch.Tensor,
     codes: torch.Tensor,
     headers: torch.Tensor,
@@ -127,7 +130,7 @@ def _look_up(
     ids = token_ids.long().contiguous()
     rows = ids.new_empty((*ids.shape, in_features), dtype=torch.float32)
     pointers = (tensor.data_ptr() for tensor in (layout, codes, headers, ids, rows))
-    if library.load().look_up(*pointers, ids.numel()) == _BAD_INDEX:
+    if library.load(format).look_up(*pointers, ids.numel()) == _BAD_INDEX:
         raise IndexError("a token id is outside the embedding")
     return rows
 

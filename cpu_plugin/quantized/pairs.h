@@ -12,15 +12,13 @@ enum { AHEAD = 4096 };  // bytes of codes to prefetch
 
 typedef uint16_t Shorts __attribute__((vector_size(64), aligned(2)));
 
-INLINE int has_offsets(const Layout *layout) {
-  return layout->offsets.bits || layout->zeros.bits;
-}
+INLINE int has_offsets(void) { return format.bits.offsets || format.bits.zeros; }
 
 // What the lowest six bits of a code and its neighbours stand for.
 static void fill_table(const Layout *layout, uint16_t table[64]) {
   for (int i = 0; i < 64; i++) {
-    const int code = i & ((1 << layout->code_bits) - 1);
-    const float value = layout->kind < 0 ? layout->levels[code] : code - layout->zero;
+    const int code = i & ((1 << format.code_bits) - 1);
+    const float value = format.kind < 0 ? layout->levels[code] : code - format.zero;
     memcpy(table + i, (const char *)&value + 2, 2);
   }
 }
@@ -35,14 +33,14 @@ INLINE Shorts pair_up(Floats first, Floats second) {
 // A token's row becomes its pairs, what they leave of a float16 as pairs again, and the
 // sum of each span. Two bfloat16 values hold any float16 between them.
 static void arrange_pairs(const Layout *layout, const void *x, Type type, float *row) {
-  const int width = layout->in_features, span = span_of(layout);
+  const int width = layout->in_features, span = format.span;
   for (int k = 0; k < width; k += CHUNK) {
     const Floats a = load(x, k, width, type), b = load(x, k + HALF_CHUNK, width, type);
     *(Shorts *)(row + k / 2) = pair_up(a, b);
     if (type == FLOAT16)
       *(Shorts *)(row + (width + k) / 2) = pair_up(a - (Floats)((Words)a & 0xffff0000),
                                                    b - (Floats)((Words)b & 0xffff0000));
-    if (!has_offsets(layout)) continue;
+    if (!has_offsets()) continue;
     row[width + k / span] = _mm512_reduce_add_ps(span == CHUNK ? a + b : a);
     if (span != CHUNK) row[width + k / span + 1] = _mm512_reduce_add_ps(b);
   }
@@ -74,9 +72,8 @@ INLINE Words decode_pair(int bits, const Words *words, int pair, const Shorts ta
 }
 
 // A row's own zero points cannot be in the table, so they join the offset.
-INLINE void next_pair_group(Panel panel, Group *group) {
-  next_group(panel, group);
-  if (panel.layout->zeros.bits) group->offset = (0x1p23f - group->zero) * group->scale;
+INLINE Floats offset_of(const Group *group) {
+  return format.bits.zeros ? -group->zero * group->scale : group->offset;
 }
 
 typedef struct {
@@ -90,21 +87,19 @@ INLINE void prefetch(int once, const Words *address) {
   else __builtin_prefetch(address, 0, 2);
 }
 
-// As decode_as: it returns the product with `fused` parts of x, or else fills `slab`.
-INLINE Floats decode_pairs_as(int bits, int fused, Panel panel, const uint16_t *entries,
-                              int start, int stop, const float *x,
-                              PairSlab *restrict slab) {
+// As decode: it returns the product with `fused` parts of x, or else fills `slab`.
+INLINE Floats decode_pairs(int fused, Panel panel, const uint16_t *entries, int start, int stop,
+                           const float *x, PairSlab *restrict slab) {
   const Layout *layout = panel.layout;
   const Shorts table[2] = {((const Shorts *)entries)[0], ((const Shorts *)entries)[1]};
-  const int span = span_of(layout), offsets = has_offsets(layout);
-  const float zero = 0x1p23f + layout->zero;
+  const int span = format.span, bits = code_width();
+  const float zero = 0x1p23f + format.zero;
   const Words *next = panel.codes + start / CHUNK * bits;
   const int64_t ahead = fused ? AHEAD / (int)sizeof(Words)
                               : layout->in_features / CHUNK * bits * TILE_PANELS;
   const Words *later_header = panel.header + (fused ? 1 : TILE_PANELS) * layout->header_words;
-  int left = layout->group_size - start % layout->group_size, spans = 0;
-  Group group = before_group(layout, start);
-  next_pair_group(panel, &group);
+  int spans = 0;
+  Group group = before_span(panel, start);
   Floats total = {0}, sums[4] = {0};
   for (int k = start; k < stop; k += CHUNK, next += bits) {
     UNROLL for (int i = 0; i < bits; i++) prefetch(fused, next + ahead + i);
@@ -118,30 +113,18 @@ INLINE Floats decode_pairs_as(int bits, int fused, Panel panel, const uint16_t *
       }
       if (pair != HALF_CHUNK - 1 && (pair != HALF_CHUNK / 2 - 1 || span == CHUNK)) continue;
 
-      if (left == 0) next_pair_group(panel, &group), left = layout->group_size;
+      next_span(panel, &group);
       if (fused) {
         total += ((sums[0] + sums[1]) + (sums[2] + sums[3])) * group.scale;
-        if (offsets) total += group.offset * x[stop + spans];
+        if (has_offsets()) total += offset_of(&group) * x[stop + spans];
         sums[0] = sums[1] = sums[2] = sums[3] = (Floats){0};
       } else {
-        slab->scales[spans] = group.scale, slab->offsets[spans] = group.offset;
+        slab->scales[spans] = group.scale, slab->offsets[spans] = offset_of(&group);
       }
-      left -= span, spans++;
+      spans++;
     }
   }
   return total;
-}
-
-INLINE Floats decode_any_pairs(int fused, Panel panel, const uint16_t *table, int start,
-                               int stop, const float *x, PairSlab *slab) {
-  switch (panel.layout->code_bits) {
-    case 2: return decode_pairs_as(2, fused, panel, table, start, stop, x, slab);
-    case 3: return decode_pairs_as(3, fused, panel, table, start, stop, x, slab);
-    case 4: return decode_pairs_as(4, fused, panel, table, start, stop, x, slab);
-    case 5: return decode_pairs_as(5, fused, panel, table, start, stop, x, slab);
-    case 6: return decode_pairs_as(6, fused, panel, table, start, stop, x, slab);
-    default: return decode_pairs_as(8, fused, panel, table, start, stop, x, slab);
-  }
 }
 
 INLINE void add_pair_products(int num_tokens, const float *const *x, int start, int width,
@@ -177,13 +160,13 @@ static void add_offsets(const Tile *tile, int first_sum, int num_spans,
 static void sum_tile_in_pairs(const Tile *tile, int parts, const uint16_t *table,
                               Floats totals[][TILE_PANELS]) {
   const Layout *layout = tile->panels[0].layout;
-  const int in_features = layout->in_features, span = span_of(layout);
+  const int in_features = layout->in_features, span = format.span;
   if (tile->num_tokens == 1) {
     const float *x = tile->inputs[0];
     for (int p = 0; p < tile->num_panels; p++)
-      totals[0][p] =
-          parts == 2 ? decode_pairs_as(4, 2, tile->panels[p], table, 0, in_features, x, NULL)
-                     : decode_any_pairs(1, tile->panels[p], table, 0, in_features, x, NULL);
+      totals[0][p] = parts == 2
+                         ? decode_pairs(2, tile->panels[p], table, 0, in_features, x, NULL)
+                         : decode_pairs(1, tile->panels[p], table, 0, in_features, x, NULL);
     return;
   }
   _Alignas(64) PairSlab slabs[TILE_PANELS];
@@ -192,10 +175,10 @@ static void sum_tile_in_pairs(const Tile *tile, int parts, const uint16_t *table
   for (int k = 0; k < in_features; k += SLAB) {
     const int width = MIN(SLAB, in_features - k);
     for (int p = 0; p < tile->num_panels; p++)
-      decode_any_pairs(0, tile->panels[p], table, k, k + width, NULL, slabs + p);
+      decode_pairs(0, tile->panels[p], table, k, k + width, NULL, slabs + p);
     FOR_TOKEN_STRIPS(tile, add_pair_products, tile->inputs + t, k, width, span, slabs,
                      totals + t);
-    if (has_offsets(layout))
+    if (has_offsets())
       add_offsets(tile, in_features + k / span, width / span, slabs, totals);
   }
 }

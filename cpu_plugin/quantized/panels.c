@@ -1,7 +1,8 @@
 // Matmuls on weights in the layout of panels.py. Sums are fp32, and are narrowed once.
 //
 // A vector holds one column of a panel, with a row in each lane. Decoding is then the
-// same few shifts in every lane, and no sum crosses lanes.
+// same few shifts in every lane, and no sum crosses lanes. The file is compiled once for
+// each format of weights, which leaves no test of the format in any loop.
 
 #include <stdlib.h>
 
@@ -17,7 +18,7 @@ enum {
   CACHE_LINE = 64,
 };
 
-// A layout's kind is the width of its codes, or one of these.
+// A format's kind is the width of its codes, or one of these.
 enum {
   LEVELS = -1,  // four bits that index Layout.levels
   BOOK = -2,    // the same, but picked from Layout.book: only their top bits are stored
@@ -25,18 +26,30 @@ enum {
   FLOAT4 = -4,  // LEVELS whose top bit is a sign
 };
 
-// An array in each row's header. With no bits it is absent.
-typedef struct { int32_t first_word, bits; } Field;
-
-// panels.py writes these in the same order.
+// A number for each array in a row's header.
 typedef struct {
-  int32_t out_features, in_features, kind, code_bits, header_words, picks_per_word;
-  int32_t group_size, log2_block_groups, zero, step_stride, first_step, scale_is_half;
-  int32_t steps_are_float8;
-  Field scales, offsets, zeros, steps, offset_steps, picks_low, picks_high;
+  int32_t scales, offsets, zeros, steps, offset_steps, picks_low, picks_high;
+} Arrays;
+
+// panels.py defines FORMAT.
+static const struct {
+  int kind, code_bits, picks_per_word, log2_block_groups, zero, step_stride, first_step;
+  int scale_is_half, steps_are_float8;
+  int span;  // the columns that are summed before a scale applies: a chunk, or half of one
+  int group_is_span;
+  Arrays bits;  // an array with none is absent
+} format = {FORMAT};
+
+// What differs among weights of one format. panels.py writes these in the same order.
+typedef struct {
+  int32_t out_features, in_features, header_words, group_size;
+  Arrays first_words;
   float levels[16];
   uint32_t book[];
 } Layout;
+
+typedef struct { int first_word, bits; } Field;
+#define FIELD(layout, name) ((Field){(layout)->first_words.name, format.bits.name})
 
 typedef struct { const Layout *layout; const Words *codes, *header; } Panel;
 
@@ -47,8 +60,8 @@ typedef struct { Floats first, stride; } Line;
 typedef struct {
   Floats scale, offset, zero;
   Line scales, offsets;
-  Words step_mask;
   int index, block;
+  int left;  // columns
 } Group;
 
 // Up to BATCH rows of the input that use one expert.
@@ -57,6 +70,7 @@ typedef struct { int64_t expert, num_tokens; const int64_t *tokens; } Batch;
 // The panels that give up to TILE_ROWS outputs, and a batch's rows of the input.
 typedef struct {
   int num_panels, num_tokens;
+  int num_strips, strip_tokens, longer_strips;
   Panel panels[TILE_PANELS];
   const float *inputs[BATCH];
 } Tile;
@@ -65,15 +79,13 @@ INLINE int64_t count_panels(const Layout *layout) {
   return (layout->out_features + LANES - 1) / LANES;
 }
 
-// A span is the columns that are summed before a scale applies: a chunk, or half of one.
-INLINE int span_of(const Layout *layout) {
-  return layout->group_size % CHUNK ? HALF_CHUNK : CHUNK;
-}
+// Of a code once it has been read, or picked from a book.
+INLINE int code_width(void) { return format.kind == BOOK ? 4 : format.code_bits; }
 
 INLINE Panel panel_at(Panel first, int64_t expert, int64_t row) {
   const Layout *layout = first.layout;
   int64_t index = expert * count_panels(layout) + row / LANES;
-  first.codes += index * (layout->in_features / CHUNK * layout->code_bits);
+  first.codes += index * (layout->in_features / CHUNK * format.code_bits);
   first.header += index * layout->header_words;
   return first;
 }
@@ -85,14 +97,12 @@ INLINE Words read_field(Panel panel, Field field, uint32_t index) {
 }
 
 INLINE Line read_line(Panel panel, Field bases, Field steps, int block) {
-  const Layout *layout = panel.layout;
   const Words raw = read_field(panel, bases, block);
   // A bfloat16 is the top half of a float32.
-  const Floats base = layout->scale_is_half
-                          ? widen_half(__builtin_convertvector(raw, Halves))
-                          : (Floats)(raw << (32 - bases.bits));
+  const Floats base = format.scale_is_half ? widen_half(__builtin_convertvector(raw, Halves))
+                                           : (Floats)(raw << (32 - bases.bits));
   if (!steps.bits) return (Line){base};
-  return (Line){base * (float)layout->first_step, base * (float)layout->step_stride};
+  return (Line){base * (float)format.first_step, base * (float)format.step_stride};
 }
 
 // The E4M3 float in each lane's lowest byte.
@@ -116,37 +126,44 @@ INLINE Floats float8_column(const Words *words, int column) {
   return widen_half(wide << 7 & 0xbf80);
 }
 
-INLINE Floats on_line(Panel panel, Line line, Field steps, const Group *group) {
-  const uint32_t bit = group->index * steps.bits;
-  const Words step = panel.header[steps.first_word + bit / 32] >> bit % 32;
-  if (panel.layout->steps_are_float8) return line.stride * widen_float8(step);
-  return line.first + line.stride * to_floats(step & group->step_mask);
+INLINE Floats on_line(Panel panel, Line line, Field steps, int index) {
+  if (!steps.bits) return line.first;
+  const Words step = read_field(panel, steps, index);
+  if (format.steps_are_float8) return line.stride * widen_float8(step);
+  if (!format.first_step) return line.stride * to_floats(step);
+  return line.first + line.stride * to_floats(step);
 }
 
-// Before the group that holds this column.
-INLINE Group before_group(const Layout *layout, int column) {
-  return (Group){.zero = (Floats){0} + (0x1p23f + layout->zero),
-                 .step_mask = (Words){0} + ((1 << layout->steps.bits) - 1),
-                 .index = column / layout->group_size - 1, .block = -1};
-}
-
-INLINE void next_group(Panel panel, Group *group) {
+INLINE void read_group(Panel panel, Group *group) {
   const Layout *layout = panel.layout;
-  const int block = ++group->index >> layout->log2_block_groups;
-  if (block != group->block) {
+  const Field steps = FIELD(layout, steps), offset_steps = FIELD(layout, offset_steps);
+  const int index = group->index, block = index >> format.log2_block_groups;
+  if (!format.log2_block_groups || block != group->block) {
     group->block = block;
-    group->scales = read_line(panel, layout->scales, layout->steps, block);
-    group->scale = group->scales.first;
-    if (layout->offsets.bits) {
-      group->offsets = read_line(panel, layout->offsets, layout->offset_steps, block);
-      group->offset = group->offsets.first;
-    }
+    group->scales = read_line(panel, FIELD(layout, scales), steps, block);
+    if (format.bits.offsets)
+      group->offsets = read_line(panel, FIELD(layout, offsets), offset_steps, block);
   }
-  if (layout->steps.bits) group->scale = on_line(panel, group->scales, layout->steps, group);
-  if (layout->offset_steps.bits)
-    group->offset = on_line(panel, group->offsets, layout->offset_steps, group);
-  if (layout->zeros.bits)
-    group->zero = to_floats(read_field(panel, layout->zeros, group->index)) + 0x1p23f;
+  group->scale = on_line(panel, group->scales, steps, index);
+  if (format.bits.offsets) group->offset = on_line(panel, group->offsets, offset_steps, index);
+  if (format.bits.zeros) group->zero = to_floats(read_field(panel, FIELD(layout, zeros), index));
+}
+
+// Ready for `next_span` to reach the span that starts at this column.
+INLINE Group before_span(Panel panel, int column) {
+  const int size = format.group_is_span ? format.span : panel.layout->group_size;
+  Group group = {.zero = (Floats){0} + (float)format.zero, .block = -1,
+                 .index = column / size - format.group_is_span, .left = size - column % size};
+  if (!format.group_is_span) read_group(panel, &group);
+  return group;
+}
+
+INLINE void next_span(Panel panel, Group *group) {
+  if (format.group_is_span || group->left == 0) {
+    group->index++, group->left = panel.layout->group_size;
+    read_group(panel, group);
+  }
+  group->left -= format.span;
 }
 
 INLINE Floats look_up_levels(const float *levels, Words codes) {
@@ -177,11 +194,11 @@ __attribute__((noinline))
 static Words pick_codes(const Layout *layout, const Words *header, int column) {
   const Panel panel = {.header = header};
   Words codes = {0};
-  for (int i = 0; i < layout->picks_per_word; i++) {
-    int place = column / 8 * layout->picks_per_word + i;
-    Words index = read_field(panel, layout->picks_low, place);
-    if (layout->picks_high.bits)
-      index |= read_field(panel, layout->picks_high, place) << 8;
+  for (int i = 0; i < format.picks_per_word; i++) {
+    int place = column / 8 * format.picks_per_word + i;
+    Words index = read_field(panel, FIELD(layout, picks_low), place);
+    if (format.bits.picks_high)
+      index |= read_field(panel, FIELD(layout, picks_high), place) << 8;
     Words entries;
     UNROLL for (int lane = 0; lane < LANES; lane++)
       entries[lane] = layout->book[index[lane]];
@@ -197,19 +214,47 @@ INLINE Words code_at(const Words *words, int bits, int column) {
   return shift + bits > 32 ? code | words[word + 1] << (32 - shift) : code;
 }
 
-// Decodes columns [start, stop). `kind` is a constant wherever it is inlined, and so then
-// are all the shifts.
-INLINE void decode_as(int kind, Panel panel, int start, int stop, Floats *restrict columns) {
+// How far above the lowest bit a column's code lies, in its half of a word.
+INLINE int place_in_half(int column) {
+  const int shift = column * code_width() % 32;
+  return shift + code_width() > 32 ? 0 : shift % 16;
+}
+
+// A column's code, left at that place, which saves most of the shifts.
+INLINE Words code_in_place(const Words *words, int column) {
+  const int bits = code_width(), shift = column * bits % 32;
+  const Words code = shift + bits > 32 ? code_at(words, bits, column)
+                                       : words[column * bits / 32] >> (shift & 16);
+  return code & ((1 << bits) - 1) << place_in_half(column);
+}
+
+INLINE Floats integer_weights(const Words *words, int column, const Group *group) {
+  const int bits = code_width();
+  const Floats code = to_floats(code_at(words, bits, column) & ((1 << bits) - 1));
+  if (format.bits.scales == 32) return (code - group->zero) * group->scale;
+  // With a 16-bit scale, each of these products is exact.
+  const Floats offset = format.bits.offsets ? group->offset : -group->zero * group->scale;
+  if (bits % 4) return code * group->scale + offset;  // too many places for the registers
+  const Floats scale = group->scale * (1.f / (1 << place_in_half(column)));
+  return to_floats(code_in_place(words, column)) * scale + offset;
+}
+
+INLINE Floats float_weights(const Layout *layout, const Words *words, int column) {
+  if (format.kind == FLOAT8) return float8_column(words, column);
+  const Words code = code_at(words, 4, column);
+  return format.kind == FLOAT4 ? look_up_float4(layout->levels, code)
+                               : look_up_levels(layout->levels, code & 15);
+}
+
+// Decodes columns [start, stop).
+static void decode(Panel panel, int start, int stop, Floats *restrict columns) {
   const Layout *layout = panel.layout;
-  const int bits = kind > 0 ? kind : kind == FLOAT8 ? 8 : 4;
-  const int stored = kind == BOOK ? layout->code_bits : bits;
+  const int kind = format.kind, bits = code_width(), stored = format.code_bits;
   const Words *next = panel.codes + start / CHUNK * stored;
   // Slabs visit a tile's panels in turn, so they fetch the same place in the next tile.
   const int64_t ahead = layout->in_features / CHUNK * stored * TILE_PANELS;
   const Words *later_header = panel.header + TILE_PANELS * layout->header_words;
-  int left = layout->group_size - start % layout->group_size;
-  Group group = before_group(layout, start);
-  next_group(panel, &group);
+  Group group = before_span(panel, start);
   for (int k = start; k < stop; k += CHUNK, next += stored) {
     Words words[8];
     UNROLL for (int i = 0; i < bits; i++) {
@@ -223,33 +268,11 @@ INLINE void decode_as(int kind, Panel panel, int start, int stop, Floats *restri
     }
     __builtin_prefetch(later_header + MIN(k / CHUNK, layout->header_words), 0, 2);
     UNROLL for (int i = 0; i < CHUNK; i++) {
-      if (i % 16 == 0) {
-        if (left == 0) next_group(panel, &group), left = layout->group_size;
-        left -= 16;
-      }
-      const Words code = code_at(words, bits, i) & ((1 << bits) - 1);
-      // Under this exponent the bits read as 2^23 + code. The zero has 2^23 added too.
-      Floats value = kind > 0         ? (Floats)(code | 0x4b000000) - group.zero
-                     : kind == FLOAT8 ? float8_column(next, i)
-                     : kind == FLOAT4 ? look_up_float4(layout->levels, code_at(words, 4, i))
-                                      : look_up_levels(layout->levels, code);
-      columns[k - start + i] = value * group.scale + group.offset;
+      if (i % format.span == 0) next_span(panel, &group);
+      columns[k - start + i] =
+          kind > 0 ? integer_weights(words, i, &group)
+                   : float_weights(layout, kind == FLOAT8 ? next : words, i) * group.scale;
     }
-  }
-}
-
-static void decode(Panel panel, int start, int stop, Floats *columns) {
-  switch (panel.layout->kind) {
-    case 2: decode_as(2, panel, start, stop, columns); break;
-    case 3: decode_as(3, panel, start, stop, columns); break;
-    case 4: decode_as(4, panel, start, stop, columns); break;
-    case 5: decode_as(5, panel, start, stop, columns); break;
-    case 6: decode_as(6, panel, start, stop, columns); break;
-    case 8: decode_as(8, panel, start, stop, columns); break;
-    case LEVELS: decode_as(LEVELS, panel, start, stop, columns); break;
-    case FLOAT8: decode_as(FLOAT8, panel, start, stop, columns); break;
-    case FLOAT4: decode_as(FLOAT4, panel, start, stop, columns); break;
-    default: decode_as(BOOK, panel, start, stop, columns); break;
   }
 }
 
@@ -265,15 +288,16 @@ INLINE void add_products(int num_tokens, const float *const *x, int start, int w
 }
 
 // Calls add(count, ...) on the tokens from each `t` on, with a constant for the count.
-#define FOR_TOKEN_STRIPS(tile, add, ...)                      \
-  for (int t = 0; t < (tile)->num_tokens; t += TILE_TOKENS)   \
-    switch ((tile)->num_tokens - t) {                         \
-      case 1: add(1, __VA_ARGS__); break;                     \
-      case 2: add(2, __VA_ARGS__); break;                     \
-      case 3: add(3, __VA_ARGS__); break;                     \
-      case 4: add(4, __VA_ARGS__); break;                     \
-      case 5: add(5, __VA_ARGS__); break;                     \
-      default: add(TILE_TOKENS, __VA_ARGS__);                 \
+// The strips are of even sizes, since a short one waits for its own sums.
+#define FOR_TOKEN_STRIPS(tile, add, ...)                                                  \
+  for (int t = 0, left = (tile)->num_strips, count; left; t += count, left--)             \
+    switch (count = (tile)->strip_tokens + (left <= (tile)->longer_strips)) {             \
+      case 1: add(1, __VA_ARGS__); break;                                                 \
+      case 2: add(2, __VA_ARGS__); break;                                                 \
+      case 3: add(3, __VA_ARGS__); break;                                                 \
+      case 4: add(4, __VA_ARGS__); break;                                                 \
+      case 5: add(5, __VA_ARGS__); break;                                                 \
+      default: add(TILE_TOKENS, __VA_ARGS__);                                             \
     }
 
 static void sum_tile(const Tile *tile, Floats totals[][TILE_PANELS]) {
@@ -310,10 +334,10 @@ typedef struct {
 
 // Looking a code book up takes far longer than anything that lone.h would save.
 INLINE int is_lone(const Product *product, Batch batch) {
-  return batch.num_tokens == 1 && !product->parts && product->first.layout->kind != BOOK;
+  return batch.num_tokens == 1 && !product->parts && format.kind != BOOK;
 }
 
-// The spare floats hold each span's sum, and spread the rows over the cache's sets.
+// The spare floats hold what lone.h and pairs.h add, and spread the rows over the cache's sets.
 INLINE int64_t input_stride(const Layout *layout) {
   return layout->in_features + (layout->in_features / 256 + 1) * 16;
 }
@@ -322,10 +346,10 @@ static void choose_path(Product *product, Type x_type, int64_t num_tokens) {
 #ifdef HAS_PAIRS
   const Layout *layout = product->first.layout;
   // Only AMD's instruction has been measured to beat two fp32 multiplications.
-  if (layout->kind == BOOK || layout->kind == FLOAT8 || !__builtin_cpu_is("amd") ||
+  if (format.kind == BOOK || format.kind == FLOAT8 || !__builtin_cpu_is("amd") ||
       !__builtin_cpu_supports("avx512bf16")) return;
   // Twice the products pay only where decoding is most of the work.
-  if (x_type == FLOAT16 && num_tokens == 1 && layout->code_bits == 4) product->parts = 2;
+  if (x_type == FLOAT16 && num_tokens == 1 && format.code_bits == 4) product->parts = 2;
   if (x_type == BFLOAT16) product->parts = 1;
   if (product->parts) fill_table(layout, product->table);
 #endif
@@ -349,6 +373,9 @@ static void multiply_tile(const Product *product, Batch batch, int row) {
   Tile tile;
   tile.num_panels = MIN(TILE_PANELS, count_panels(layout) - row / LANES);
   tile.num_tokens = batch.num_tokens;
+  tile.num_strips = (tile.num_tokens + TILE_TOKENS - 1) / TILE_TOKENS;
+  tile.strip_tokens = tile.num_tokens / tile.num_strips;
+  tile.longer_strips = tile.num_tokens % tile.num_strips;
   for (int p = 0; p < tile.num_panels; p++)
     tile.panels[p] = panel_at(product->first, batch.expert, row + p * LANES);
   for (int t = 0; t < tile.num_tokens; t++)
@@ -398,7 +425,7 @@ int multiply(const Layout *layout, const Words *codes, const Words *headers,
 
   Product product = {{layout, codes, headers}, (float *)next, bias, out, bias_type, out_type};
   choose_path(&product, x_type, num_tokens);
-  if (reads_bytes(layout->kind)) product.levels = as_bytes(layout->kind, layout->levels);
+  if (reads_bytes()) product.levels = as_bytes(layout->levels);
 #pragma omp parallel for num_threads(num_threads) \
     if (num_tokens * layout->in_features > WORTH_THREADS)
   for (int64_t t = 0; t < num_tokens; t++) prepare_input(&product, x, x_type, t);

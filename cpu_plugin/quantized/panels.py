@@ -2,7 +2,7 @@
 
 A row becomes two strings of 32-bit words: its codes end to end, lowest bits first, and
 a header with its scales. A panel interleaves the words of as many rows as a vector has
-lanes. Every encoding is then a few numbers in a `Layout`, with no C of its own.
+lanes. Every encoding is then a few numbers in its `format`, with no C of its own.
 """
 
 from dataclasses import dataclass
@@ -46,7 +46,7 @@ def pack(weight: PackedWeight, lanes: int) -> Panels:
     experts = [weight]
     if weight.num_experts is not None:
         experts = [weight.expert(index) for index in range(weight.num_experts)]
-    sample = take_apart(experts[0].rows(slice(1)))
+    sample = _first_row(weight)
     num_panels = -(-weight.out_features // lanes)
     codes, headers = (
         words.new_empty(len(experts), num_panels, words.shape[1], lanes)
@@ -81,31 +81,49 @@ def _words(rows: Rows) -> tuple[torch.Tensor, torch.Tensor]:
     return _as_words(rows.codes.data), torch.cat(fields, dim=1)
 
 
-def _layout(weight: PackedWeight, rows: Rows) -> torch.Tensor:
-    places, header_words = [], 0
-    for name in _FIELDS:
-        field = rows.header.get(name)
-        places += [header_words, field.bits if field else 0]
-        header_words += _as_words(field.data).shape[1] if field else 0
+def format_of(weight: PackedWeight) -> str:
+    """The initializer of `format` in panels.c."""
+    rows = _first_row(weight)
     scales, picks = rows.header["scales"], rows.header.get("picks_low")
-    num_groups = rows.header.get("steps", scales).count
+    size = _group_size(weight, rows)
+    span = GROUP_MULTIPLE if size % COLUMN_MULTIPLE else COLUMN_MULTIPLE
+    groups_in_block = weight.in_features // size // scales.count
     kind = _BOOK if picks else _LEVELS if rows.levels else rows.codes.bits
     numbers = {
-        "out_features": weight.out_features,
-        "in_features": weight.in_features,
         "kind": _SMALL_FLOATS.get(weight.encoding.name, kind),
         "code_bits": rows.codes.bits,
-        "header_words": header_words,
         "picks_per_word": 8 * picks.count // weight.in_features if picks else 0,
-        "group_size": weight.in_features // num_groups,
-        "log2_block_groups": (num_groups // scales.count - 1).bit_length(),
+        "log2_block_groups": (groups_in_block - 1).bit_length(),
         "zero": rows.zero,
         "step_stride": rows.step_stride,
         "first_step": rows.first_step,
         "scale_is_half": rows.scale_dtype == torch.float16,
         "steps_are_float8": weight.encoding == NVFP4,
-    }
-    integers = torch.tensor([*numbers.values(), *places], dtype=torch.int32)
+        "span": span,
+        "group_is_span": size == span,
+    } | {f"bits.{name}": field.bits for name, field in rows.header.items()}
+    return ",".join(f".{name}={value:d}" for name, value in numbers.items())
+
+
+def _first_row(weight: PackedWeight) -> Rows:
+    matrix = weight if weight.num_experts is None else weight.expert(0)
+    return take_apart(matrix.rows(slice(1)))
+
+
+def _group_size(weight: PackedWeight, rows: Rows) -> int:
+    return weight.in_features // rows.header.get("steps", rows.header["scales"]).count
+
+
+def _layout(weight: PackedWeight, rows: Rows) -> torch.Tensor:
+    first_words, header_words = [], 0
+    for name in _FIELDS:
+        first_words.append(header_words)
+        if field := rows.header.get(name):
+            header_words += _as_words(field.data).shape[1]
+    sizes = weight.out_features, weight.in_features, header_words
+    integers = torch.tensor(
+        [*sizes, _group_size(weight, rows), *first_words], dtype=torch.int32
+    )
     levels = torch.tensor(rows.levels or [0] * 16, dtype=torch.float32)
     book = torch.tensor(rows.book, dtype=torch.int32)
     return torch.cat([integers, levels.view(torch.int32), book])

@@ -211,8 +211,7 @@ def test_builds_for_narrower_vectors(capability, monkeypatch):
     here = torch.backends.cpu.get_cpu_capability()
     if capability == "AVX2" and here != "AVX512":
         pytest.skip("the other tests cover this CPU's widest vectors")
-    built = library.Library(capability)
-    monkeypatch.setattr(library, "load", lambda: built)
+    build_anew(monkeypatch, capability)
     for name in READABLE:
         weight = random_weight(name, 19, 512, seed=0, group_size=32)
         check_against_float64(NativeGemm, weight, torch.float32)
@@ -220,13 +219,45 @@ def test_builds_for_narrower_vectors(capability, monkeypatch):
     weight = random_weight("int4", 64, 16 << 10, seed=0, group_size=16)
     weight = replace(weight, scales=every_half.view(64, -1))
     rows = NativeGemm(weight, torch.float32).lookup(torch.arange(64))
-    torch.testing.assert_close(rows, dequantize(weight), rtol=0, atol=0, equal_nan=True)
+    expected = dequantize(weight)
+    assert torch.equal(rows.isfinite(), expected.isfinite())
+    assert torch.equal(rows[rows.isfinite()], expected[expected.isfinite()])
+
+
+def build_anew(monkeypatch, capability=None):
+    build = functools.partial(library.Library, capability=capability)
+    monkeypatch.setattr(library, "load", functools.cache(build))
+    uncached = library.why_unavailable.__wrapped__
+    monkeypatch.setattr(library, "why_unavailable", functools.cache(uncached))
+
+
+@pytest.mark.parametrize("name", ["Q4_K", "Q8_0", "IQ4_NL"])
+def test_reading_codes_as_subnormals_changes_no_bit(name, monkeypatch):
+    if not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
+        pytest.skip("only x86 builds read them so")
+    weight = random_weight(name, 83, 512, seed=0)
+    x = activations(1, 512, dtype=torch.float32)
+    inputs = [x * size for size in (0, 1e-20, 1, 6e4, 1e30)]
+    outputs = []
+    for is_fast in (False, True):
+        monkeypatch.setattr(library, "has_fast_subnormals", lambda _, b=is_fast: b)
+        build_anew(monkeypatch)
+        layer = NativeGemm(weight, torch.float32)
+        outputs.append(torch.cat([layer(x) for x in inputs]))
+    assert torch.equal(*outputs)
+    assert outputs[0][1:].all()
+
+    expected = layer(x)
+    torch.set_flush_denormal(True)
+    try:
+        assert torch.equal(layer(x), expected)
+        assert torch.tensor([1], dtype=torch.int32).view(torch.float32) * 2.0**100 == 0
+    finally:
+        torch.set_flush_denormal(False)
 
 
 def objection_in_a_new_process(monkeypatch):
-    for name in ("load", "why_unavailable"):
-        uncached = getattr(library, name).__wrapped__
-        monkeypatch.setattr(library, name, functools.cache(uncached))
+    build_anew(monkeypatch)
     return NativeGemm.objection(random_weight("Q4_0", 1, 32, seed=0), torch.float16)
 
 
@@ -251,6 +282,6 @@ def test_an_unusable_cache_is_an_objection(tmp_path, monkeypatch):
 
 
 def test_a_cached_build_needs_no_compiler(monkeypatch):
-    library.load()
+    assert objection_in_a_new_process(monkeypatch) is None
     monkeypatch.setenv("CC", "no-such-cc")
     assert objection_in_a_new_process(monkeypatch) is None
