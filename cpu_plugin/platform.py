@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 class CpuPluginPlatform(TritonlessPlatform, CpuPlatform):
     ray_device_key = "CPU"
+    gated_delta_layer = "cpu_plugin.native.gated_delta_layer:NativeGatedDeltaNet"
 
     def __init__(self) -> None:
         # Before `vllm serve` asks for spawn, which would import everything again.

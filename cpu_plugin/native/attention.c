@@ -60,6 +60,27 @@ INLINE void *head_of(const Job *job, Heads heads, int row) {
   return at(heads.values, token * heads.token_stride + head * plan->head_size, plan->type);
 }
 
+// KEYS entries from `first` on. The CPU cannot guess where their blocks are.
+static void prefetch_entries(const Job *job, int64_t first) {
+  const Plan plan = *job->plan;
+  const int32_t *blocks = plan.block_table + job->span.request * plan.table_stride;
+  const int bytes = 2 * plan.head_size * size_of(plan.type);
+  const int count = MIN(KEYS, job->end_key - first);
+  int64_t block = first / plan.block_size, offset = first % plan.block_size;
+  for (int k = 0; k < count; k++, offset++) {
+    if (offset == plan.block_size) block++, offset = 0;
+    const char *entry = cache_entry(&plan, job->cache, blocks[block], offset, job->kv_head);
+    for (int i = 0; i < bytes; i += 64) __builtin_prefetch(entry + i, 0, 2);
+  }
+  __asm__ volatile("");  // or the compiler drops a function that has no effect
+}
+
+INLINE void widen_entry(const void *entry, int width, Type type, float *wide) {
+  for (int i = 0; i < width; i += 2 * LANES)
+    UNROLL for (int j = 0; j < 2 * LANES; j += LANES)
+      *(Floats *)(wide + i + j) = load(at(entry, i, type), j, 2 * LANES, type);
+}
+
 // KEYS entries from `first` on. Those past the job's last key are zero.
 static void widen_entries(const Job *job, int64_t first, Entry entries[KEYS]) {
   const Plan plan = *job->plan;
@@ -69,16 +90,11 @@ static void widen_entries(const Job *job, int64_t first, Entry entries[KEYS]) {
   for (int k = 0; k < count; k++, offset++) {
     if (offset == plan.block_size) block++, offset = 0;
     const void *entry = cache_entry(&plan, job->cache, blocks[block], offset, job->kv_head);
-    for (int i = 0; i < width; i += LANES)
-      *(Floats *)(entries[k] + i) = load(entry, i, i + LANES, plan.type);
+    if (plan.type == BFLOAT16) widen_entry(entry, width, BFLOAT16, entries[k]);
+    else if (plan.type == FLOAT16) widen_entry(entry, width, FLOAT16, entries[k]);
+    else widen_entry(entry, width, FLOAT32, entries[k]);
   }
-  // The CPU cannot guess where the next blocks are.
-  const int64_t end = MIN(job->end_key, first + 2 * KEYS), bytes = width * size_of(plan.type);
-  for (int64_t key = first + count; key < end; key++, offset++) {
-    if (offset == plan.block_size) block++, offset = 0;
-    const char *entry = cache_entry(&plan, job->cache, blocks[block], offset, job->kv_head);
-    for (int i = 0; i < bytes; i += 64) __builtin_prefetch(entry + i, 0, 2);
-  }
+  prefetch_entries(job, first + KEYS);
   for (int k = count; k < KEYS; k++) memset(entries[k], 0, width * sizeof(float));
 }
 
@@ -90,22 +106,6 @@ INLINE Floats hide_unseen(Floats scores, Ints distances, int32_t window) {
 // It passes over a NaN score, which still spoils its own weight.
 INLINE Floats larger(Floats peak, Floats scores) {
   return choose_floats(scores > peak, scores, peak);
-}
-
-// Lane i of the result is the sum of the lanes of vectors[i].
-INLINE Floats sum_each(Floats vectors[LANES]) {
-#if defined(__clang__)
-  Floats sums;
-  for (int i = 0; i < LANES; i++) sums[i] = sum_lanes(vectors[i]);
-  return sums;
-#else
-  const Ints even = 2 * lane_numbers();
-  UNROLL for (int i = 0; i < LANES - 1; i++) {
-    const Floats a = vectors[2 * i % LANES], b = vectors[(2 * i + 1) % LANES];
-    vectors[i] = __builtin_shuffle(a, b, even) + __builtin_shuffle(a, b, even + 1);
-  }
-  return vectors[LANES - 2];
-#endif
 }
 
 static void write_row(const Job *job, int row, const float *sums, float total) {
@@ -251,6 +251,7 @@ void attend(const Plan *plan, void *query, int64_t query_stride, void *output,
                .query = {query, query_stride}, {output, output_stride}, cache, scale};
     job.first_key = MAX(0, position_of(&job, 0) - plan->window + 1);
     job.end_key = position_of(&job, job.span.num_rows - 1) + 1;
+    prefetch_entries(&job, job.first_key);
     if (job.span.num_rows <= FEW_ROWS) attend_few(&job);
     else attend_many(&job);
   }

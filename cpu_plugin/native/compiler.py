@@ -99,7 +99,7 @@ def _compile(source: Path, flags: tuple[str, ...], path: Path) -> None:
         output = Path(folder, path.name)
         command = [*compiler, *flags, f"-I{_HERE}", str(source), "-o", str(output)]
         result = subprocess.run(
-            command, capture_output=True, text=True, errors="replace"
+            [*command, "-lm"], capture_output=True, text=True, errors="replace"
         )
         if result.returncode:
             lines = result.stderr.splitlines() or [f"exit status {result.returncode}"]

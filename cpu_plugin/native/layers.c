@@ -30,16 +30,13 @@ void rms_norm(const void *x, const void *residual, const void *weight, void *out
 // A row of x is `width` gates, and then as many values.
 void swiglu(const void *x, void *out, int64_t num_rows, int64_t width, Type type,
             int num_threads) {
-#pragma omp parallel for num_threads(num_threads) if (num_rows * width > WORTH_THREADS)
+  enum { WORK = 4 };  // of an exponential and a division, in simple steps
+#pragma omp parallel for num_threads(num_threads) if (num_rows * width * WORK > WORTH_THREADS)
   for (int64_t row = 0; row < num_rows; row++) {
     const void *gates = at(x, 2 * row * width, type), *ups = at(gates, width, type);
-    for (int64_t i = 0; i < width; i += LANES) {
-      const Floats gate = load(gates, i, width, type);
-      const Floats small = exp_of_negative((Floats)((Words)gate | 0x80000000));
-      const Floats sigmoid = choose_floats(gate < 0, small, (Floats){0} + 1) / (1 + small);
+    for (int64_t i = 0; i < width; i += LANES)
       store(at(out, row * width, type), i, width, type,
-            gate * sigmoid * load(ups, i, width, type));
-    }
+            silu(load(gates, i, width, type)) * load(ups, i, width, type));
   }
 }
 

@@ -12,9 +12,9 @@ from cpu_plugin.replay.tape import taped
 
 class Library:
     def __init__(self, capability: str | None = None) -> None:
-        attention, layers, row_scan = (
+        attention, gated_delta, layers, row_scan = (
             CDLL(str(built(Path(__file__).with_name(name), capability)))
-            for name in ("attention.c", "layers.c", "row_scan.c")
+            for name in ("attention.c", "gated_delta.c", "layers.c", "row_scan.c")
         )
         self.tile_rows = c_int32.in_dll(attention, "tile_rows").value
         heads = (c_void_p, c_int64)
@@ -22,6 +22,8 @@ class Library:
         self.attend = _void(
             attention.attend, c_void_p, *heads * 2, c_void_p, c_float, c_int
         )
+        gated_delta.gated_delta.argtypes = (c_void_p, c_float, c_int)
+        self.gated_delta = gated_delta.gated_delta
         rows = (c_int64, c_int64, c_int, c_int)
         self.rms_norm = _void(layers.rms_norm, *[c_void_p] * 5, *rows, c_float, c_int)
         self.swiglu = _void(layers.swiglu, c_void_p, c_void_p, *rows)

@@ -142,6 +142,22 @@ INLINE float sum_lanes(Floats values) {
   return (sums[0] + sums[1]) + (sums[2] + sums[3]);
 }
 
+// Lane i of the result is the sum of the lanes of vectors[i].
+INLINE Floats sum_each(Floats vectors[LANES]) {
+#if defined(__clang__)
+  Floats sums;
+  for (int i = 0; i < LANES; i++) sums[i] = sum_lanes(vectors[i]);
+  return sums;
+#else
+  const Ints even = 2 * lane_numbers();
+  UNROLL for (int i = 0; i < LANES - 1; i++) {
+    const Floats a = vectors[2 * i % LANES], b = vectors[(2 * i + 1) % LANES];
+    vectors[i] = __builtin_shuffle(a, b, even) + __builtin_shuffle(a, b, even + 1);
+  }
+  return vectors[LANES - 2];
+#endif
+}
+
 // For x <= 0, within two steps of float32. A NaN stays one.
 INLINE Floats exp_of_negative(Floats x) {
   // Adding 1.5 * 2^23 rounds to an integer, which lands in the low bits.
@@ -153,4 +169,9 @@ INLINE Floats exp_of_negative(Floats x) {
   const Floats scale = (Floats)(((Words)shifted + 127) << 23);
   // Far enough above the subnormals that products with the result are not slow either.
   return choose_floats(x < -64.f, (Floats){0}, series * scale);
+}
+
+INLINE Floats silu(Floats x) {
+  const Floats small = exp_of_negative((Floats)((Words)x | 0x80000000));
+  return x * (choose_floats(x < 0, small, (Floats){0} + 1) / (1 + small));
 }

@@ -1,4 +1,4 @@
-// The part of panels.c for one token, where decoding is most of the work.
+// The part of panels.c that takes one token at a time, where decoding is most of the work.
 //
 // An integer code is masked where it lies in its half of a word, which leaves it too large
 // by a power of two. Its input is divided by as much beforehand, so the product is the same.
@@ -7,7 +7,12 @@
 // Read as a float, an integer below 2^24 is itself times 2^-149. With FAST_SUBNORMALS that
 // takes the place of converting it, and the input makes up for this power of two as well.
 
-enum { LONE_PANELS = 2, LONE_SUMS = 4 };
+enum {
+  LONE_PANELS = 2,
+  LONE_SUMS = 4,
+  // A narrow tile has too few sums to keep the multipliers busy with so few tokens.
+  LONE_TOKENS = TILE_PANELS == 2 ? 3 : 1,
+};
 
 // AVX2 looks up 32 bytes in less time than 8 floats, and every level fits in a byte.
 INLINE int reads_bytes(void) {
@@ -123,7 +128,8 @@ INLINE void multiply_lone(const Panel panels[LONE_PANELS], const float *row,
   }
 }
 
-static void sum_lone_tile(const Tile *tile, const ByteLevels *levels, Floats *totals) {
+static void sum_lone_tile(const Tile *tile, const ByteLevels *levels,
+                          Floats totals[][TILE_PANELS]) {
 #if FAST_SUBNORMALS
   // A program may have told this thread to read subnormals as zero.
   const unsigned mode = _MM_GET_DENORMALS_ZERO_MODE();
@@ -131,7 +137,8 @@ static void sum_lone_tile(const Tile *tile, const ByteLevels *levels, Floats *to
 #endif
   for (int p = 0; p < tile->num_panels; p += LONE_PANELS) {
     const Panel two[] = {tile->panels[p], tile->panels[MIN(p + 1, tile->num_panels - 1)]};
-    multiply_lone(two, tile->inputs[0], levels, totals + p);
+    for (int t = 0; t < tile->num_tokens; t++)
+      multiply_lone(two, tile->inputs[t], levels, totals[t] + p);
   }
 #if FAST_SUBNORMALS
   if (mode) _MM_SET_DENORMALS_ZERO_MODE(mode);

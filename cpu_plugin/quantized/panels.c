@@ -334,7 +334,7 @@ typedef struct {
 
 // Looking a code book up takes far longer than anything that lone.h would save.
 INLINE int is_lone(const Product *product, Batch batch) {
-  return batch.num_tokens == 1 && !product->parts && format.kind != BOOK;
+  return batch.num_tokens <= LONE_TOKENS && !product->parts && format.kind != BOOK;
 }
 
 // The spare floats hold what lone.h and pairs.h add, and spread the rows over the cache's sets.
@@ -385,7 +385,7 @@ static void multiply_tile(const Product *product, Batch batch, int row) {
 #ifdef HAS_PAIRS
   if (product->parts) sum_tile_in_pairs(&tile, product->parts, product->table, totals);
 #endif
-  if (is_lone(product, batch)) sum_lone_tile(&tile, &product->levels, totals[0]);
+  if (is_lone(product, batch)) sum_lone_tile(&tile, &product->levels, totals);
   else if (!product->parts) sum_tile(&tile, totals);
   for (int t = 0; t < tile.num_tokens; t++) {
     void *out = at(product->out, batch.tokens[t] * width, product->out_type);
@@ -430,8 +430,8 @@ int multiply(const Layout *layout, const Words *codes, const Words *headers,
     if (num_tokens * layout->in_features > WORTH_THREADS)
   for (int64_t t = 0; t < num_tokens; t++) prepare_input(&product, x, x_type, t);
   for (int64_t i = 0; i < num_batches; i++)
-    if (is_lone(&product, batches[i]))
-      arrange_lone(layout, product.inputs + batches[i].tokens[0] * input_stride(layout));
+    for (int t = 0; is_lone(&product, batches[i]) && t < batches[i].num_tokens; t++)
+      arrange_lone(layout, product.inputs + batches[i].tokens[t] * input_stride(layout));
 
   const int64_t num_tiles = (layout->out_features + TILE_ROWS - 1) / TILE_ROWS;
 #pragma omp parallel for schedule(guided) num_threads(num_threads)

@@ -1,7 +1,8 @@
 """Which of a model's steps are recorded, and when the recordings go out of date.
 
 As with vLLM's full CUDA graphs, a recording serves the steps of one size that read no
-prompt: for those, vLLM's models promise one path. Attention is left out of it.
+prompt: for those, vLLM's models promise one path. Attention and the gated delta
+rule are left out of it, and run as Python.
 """
 
 import sys
@@ -19,6 +20,7 @@ from vllm.model_executor.layers.attention.attention import (
     Attention,
     get_attention_context,
 )
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
@@ -56,7 +58,7 @@ class Replay:
         self._seen: Counter[Hashable] = Counter()
         self._num_hooks = RemovableHandle.next_id
         self._ruled_out = _obstacle(vllm_config)
-        self._stopped = self._decoding = False
+        self._stopped = self._decoding = self._on_trial = False
         if self._ruled_out:
             self._stop(self._ruled_out)
 
@@ -95,11 +97,12 @@ class Replay:
             if self._seen[shapes] > STEPS_BEFORE_RECORDING and self._can_record():
                 return self._record(forward, inputs, shapes)
             return forward(**inputs)
+        self._on_trial = not recording.checked
         if (played := recording.play(inputs)) is None:
             return forward(**inputs)  # which raises the error by its name
         if recording.checked:
             return played
-        # Running twice only writes the same slots of the cache again.
+        # The trial advanced no state, and this only writes its slots again.
         output = forward(**inputs)
         if torch.equal(played.view(torch.uint8), output.contiguous().view(torch.uint8)):
             recording.checked = True
@@ -115,12 +118,16 @@ class Replay:
     def _record(
         self, forward: Callable[..., Any], inputs: Inputs, shapes: Hashable
     ) -> Any:
-        tape = Tape()
+        tape, self._on_trial = Tape(), False
         copies = {name: x.clone() for name, x in inputs.items() if x is not None}
         with ExitStack() as stack:
             for layer in self._layers.values():
-                attend = partial(_attend_whole, tape, layer.impl.forward)
-                stack.enter_context(replaced(layer.impl, "forward", attend))
+                if isinstance(layer, Attention):
+                    attend = partial(_attend_whole, tape, layer.impl.forward)
+                    stack.enter_context(replaced(layer.impl, "forward", attend))
+                elif _has_native_state(layer):
+                    advance = partial(self._advance_whole, tape, layer.advance)
+                    stack.enter_context(replaced(layer, "advance", advance))
             with tape.recording():
                 output = forward(**inputs | copies)
         if tape.flaw or not isinstance(output, torch.Tensor):
@@ -128,6 +135,11 @@ class Replay:
             return output
         self._recordings[shapes] = Recording(tape, copies, output)
         return output.clone()
+
+    def _advance_whole(
+        self, tape: Tape, advance: Callable[..., None], *tensors: Any
+    ) -> None:
+        tape.call_whole(lambda: advance(*tensors, commit=not self._on_trial))
 
     def _stop(self, why: str) -> None:
         self._stopped = True
@@ -162,6 +174,17 @@ def _shapes(inputs: dict[str, Any]) -> Hashable | None:
     return tuple((name, x.shape, x.dtype) for name, x in given.items())
 
 
+def _has_native_state(layer: object) -> bool:
+    # Importing the class would import vLLM's Mamba layers for every model.
+    return getattr(layer, "is_native", False)
+
+
+def _can_be_recorded(layer: Any) -> bool:
+    if isinstance(layer, Attention):
+        return layer.attn_backend.forward_includes_kv_cache_update
+    return isinstance(layer, MoERunner) or _has_native_state(layer)
+
+
 def _obstacle(config: VllmConfig) -> str | None:
     layers = config.compilation_config.static_forward_context.values()
     reasons = {
@@ -171,10 +194,8 @@ def _obstacle(config: VllmConfig) -> str | None:
         "it is split among workers": config.parallel_config.world_size > 1,
         "its LoRA adapters change between steps": config.lora_config,
         "its weights change between steps": config.weight_transfer_config,
-        "it has experts, recurrent state or a separate cache write": not all(
-            isinstance(layer, Attention)
-            and layer.attn_backend.forward_includes_kv_cache_update
-            for layer in layers
+        "a layer keeps state that a recording would miss": not all(
+            map(_can_be_recorded, layers)
         ),
     }
     return next((reason for reason, holds in reasons.items() if holds), None)

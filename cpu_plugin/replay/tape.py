@@ -32,12 +32,16 @@ _OPERATORS = {
     *("to", "_to_copy", "type_as", "contiguous", "reshape", "copy_", "cat", "stack"),
     *("arange", "zeros", "zeros_like", "pad", "embedding", "index_select", "mean"),
     *("linear", "matmul", "_linear_pointwise", "linear_dynamic_fp16", "layer_norm"),
-    *("gelu", "gelu_new", "gelu_fast", "gelu_quick"),
+    *("gelu", "gelu_new", "gelu_fast", "gelu_quick", "new_zeros", "flatten", "sum"),
+    *("softmax", "logsumexp", "topk", "max", "gather", "scatter_", "masked_fill"),
 }
+_COPIES = {"to", "_to_copy", "type_as", "contiguous", "reshape", "flatten", "clone"}
 # Every layer has these, and `out=` spares them an allocation and a copy.
 _WRITES_DIRECTLY: dict[object, Callable[..., object]] = {
     torch.ops.aten.add.Tensor: torch.add,
     torch.ops.aten.mul.Tensor: torch.mul,
+    torch.ops.aten.cat.default: torch.cat,
+    torch.ops.aten.index_select.default: torch.index_select,
 }
 
 _recording: "Tape | None" = None
@@ -80,7 +84,7 @@ class Tape(TorchDispatchMode):
     def __torch_dispatch__(
         self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        call = partial(operator, *args, **kwargs or {})
+        call = partial(operator.op, *args, **kwargs or {})  # past its Python wrapper
         if _recording is not self:
             return call()
         with _listening(None):
@@ -97,17 +101,19 @@ class Tape(TorchDispatchMode):
         if not mutates and name != "lift_fresh" and _are_views(result, call):
             return
         known = name in _OPERATORS or torch.Tag.pointwise in operator.tags
-        if mutates and known:
-            self._calls.append(partial(_in_place, call))
-        elif isinstance(result, torch.Tensor) and (known or name in _ALLOCATIONS):
-            self.num_bytes += result.nbytes
-            if direct := _WRITES_DIRECTLY.get(operator):
-                call = partial(direct, *call.args, **call.keywords, out=result)
-                self._calls.append(partial(_in_place, call))
-            elif known:
-                self._calls.append(partial(_into, result, call))
-        else:
+        if name in ("index", "index_put_"):  # a mask would pick any number of rows
+            known = all(i is None or i.dtype.itemsize > 1 for i in call.args[1])
+        results = result if isinstance(result, tuple) else (result,)
+        if not all(map(torch.is_tensor, results)) or not (
+            known or name in _ALLOCATIONS
+        ):
             self._spoil(f"it calls {operator}")
+        elif mutates:
+            self._calls.append(partial(_in_place, call))
+        else:
+            self.num_bytes += sum(x.nbytes for x in results)
+            if known:
+                self._calls.append(_writing_into(result, operator, call))
 
     def _note_python(self, frame: FrameType, event: str, function: Any) -> None:
         if _recording is not self:
@@ -162,9 +168,26 @@ def _memory(x: object) -> int | None:
     return None
 
 
+def _writing_into(result: Any, operator: Any, call: partial[Any]) -> Callable[[], None]:
+    if isinstance(result, tuple):
+        return partial(_into_each, result, call)
+    if operator.overloadpacket.__name__ in _COPIES:
+        source = call.args[0]
+        return partial(_in_place, partial(result.view(source.shape).copy_, source))
+    if direct := _WRITES_DIRECTLY.get(operator):
+        call = partial(direct, *call.args, **call.keywords, out=result)
+        return partial(_in_place, call)
+    return partial(_into, result, call)
+
+
 def _in_place(call: Callable[[], object]) -> None:
     call()
 
 
 def _into(result: torch.Tensor, call: Callable[[], torch.Tensor]) -> None:
     result.copy_(call())
+
+
+def _into_each(results: tuple[torch.Tensor, ...], call: Callable[[], Any]) -> None:
+    for result, value in zip(results, call(), strict=True):
+        result.copy_(value)

@@ -85,7 +85,10 @@ class TorchGatedDeltaNet(QwenGatedDeltaNetAttention):
         return TorchGatedDeltaBackend
 
     def forward(self, hidden_states: torch.Tensor) -> torch.Tensor:
-        return _around(self, hidden_states, lambda *x: _cached_core(*x, self.prefix))
+        return _around(self, hidden_states, self.core)
+
+    def core(self, qkv: torch.Tensor, b: torch.Tensor, a: torch.Tensor) -> torch.Tensor:
+        return _cached_core(qkv, b, a, self.prefix)
 
 
 def uncached_forward(layer: Any, hidden_states: torch.Tensor, **_: Any) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """Gated-delta-net models on a platform with no Triton."""
 
 from functools import cache
+from pkgutil import resolve_name
 from typing import Any
 
 
@@ -11,15 +12,13 @@ def has_gated_delta_layers(model_config: Any) -> bool:
 
 
 @cache
-def register_gated_delta_layers() -> None:
+def register_gated_delta_layers(class_name: str) -> None:
     from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import (
         QwenGatedDeltaNetAttention,
     )
     from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
 
-    from platform_plugins.attention.gated_delta import TorchGatedDeltaNet
-
-    QwenGatedDeltaNetAttention.register_oot(TorchGatedDeltaNet)
+    QwenGatedDeltaNetAttention.register_oot(resolve_name(class_name))
     # Patches: these launch Triton kernels that copy states between blocks and undo
     # drafts. Our layer reads one block and writes the next, and we refuse speculation.
     MambaHybridModelState.preprocess_state = lambda *args, **kwargs: None

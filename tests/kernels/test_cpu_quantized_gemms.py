@@ -95,7 +95,7 @@ def test_the_bound_rejects_16_bit_sums(dtype):
 
 
 @each_gemm
-@pytest.mark.parametrize("num_tokens", [1, 3])
+@pytest.mark.parametrize("num_tokens", [1, 5])
 def test_sums_may_pass_65504_but_results_may_not(gemm, num_tokens):
     x = torch.zeros(num_tokens, 512, dtype=torch.float16)
     x[:, 0], x[:, 32] = 40_000, 38_400
@@ -111,9 +111,9 @@ def test_sums_may_pass_65504_but_results_may_not(gemm, num_tokens):
 def test_a_bad_value_spoils_its_own_outputs_and_no_others(gemm, value):
     weight = random_weight("int4", 20, 64, seed=0, group_size=32)
     weight.scales[5, 1] = value
-    layer, x = make(gemm, weight), activations(3, 64)
+    layer, x = make(gemm, weight), activations(5, 64)
     x[1, 40] = value
-    expected = torch.ones(3, 20, dtype=torch.bool)
+    expected = torch.ones(5, 20, dtype=torch.bool)
     expected[1], expected[:, 5] = False, False
     assert torch.equal(layer(x).isfinite(), expected)
     assert torch.equal(

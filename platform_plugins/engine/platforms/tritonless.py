@@ -26,6 +26,8 @@ _GPU_ONLY = (
 
 
 class TritonlessPlatform(PluginPlatform):
+    gated_delta_layer = "platform_plugins.attention.gated_delta:TorchGatedDeltaNet"
+
     @classmethod
     def register_triton_kernel_overrides(cls) -> None:
         from platform_plugins.engine.torch_runner import register_runner_kernels
@@ -78,7 +80,7 @@ class TritonlessPlatform(PluginPlatform):
     def prepare_worker(cls, vllm_config: "VllmConfig") -> None:
         super().prepare_worker(vllm_config)
         if has_gated_delta_layers(vllm_config.model_config):
-            register_gated_delta_layers()
+            register_gated_delta_layers(cls.gated_delta_layer)
 
     @classmethod
     def get_attn_backend_cls(
