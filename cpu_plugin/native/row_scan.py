@@ -7,7 +7,12 @@ from cpu_plugin.native.compiler import TYPES
 from platform_plugins.kernels import row_scan
 
 
-def scan_rows(logits: torch.Tensor, blank: bool, flat: bool) -> torch.Tensor:
+def scan_rows(
+    logits: torch.Tensor, blank: bool, flat: bool, raw: torch.Tensor | None = None
+) -> torch.Tensor:
+    if raw is not None:
+        from_model = scan_rows(raw, False, flat)
+        return row_scan.pack_flags(from_model, scan_rows(logits, blank, False))
     (num_rows, width), (stride, step) = logits.shape, logits.stride()
     if step != 1:
         return row_scan.scan_rows(logits, blank, flat)

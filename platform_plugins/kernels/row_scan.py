@@ -1,13 +1,21 @@
 """Finds rows of logits that no token can be drawn from, without reading the device."""
 
-from collections.abc import Callable
 from enum import IntEnum
+from typing import Protocol
 
 import torch
 
 from platform_plugins.kernels.maxima import reductions_show_nan, row_maxima
 
-RowScan = Callable[[torch.Tensor, bool, bool], torch.Tensor]
+
+class RowScan(Protocol):
+    def __call__(
+        self,
+        logits: torch.Tensor,
+        blank: bool,
+        flat: bool,
+        raw: torch.Tensor | None = None,
+    ) -> torch.Tensor: ...
 
 
 class RowState(IntEnum):
@@ -19,13 +27,19 @@ class RowState(IntEnum):
     FLAT = -4
 
 
-def scan_rows(logits: torch.Tensor, blank: bool, flat: bool) -> torch.Tensor:
+def scan_rows(
+    logits: torch.Tensor, blank: bool, flat: bool, raw: torch.Tensor | None = None
+) -> torch.Tensor:
     """The RowState of each row of [num_rows, vocab_size] logits, as int32.
 
     With `blank`, bad rows are set to zero in place: some samplers crash on them, or
     return an id outside the vocabulary. The caller must drop their tokens.
     With `flat`, a row whose values are all equal is bad too.
+    `raw` is the same rows before the sampling parameters. With it the result is that
+    of `pack_flags`, and `flat` applies to `raw` alone.
     """
+    if raw is not None:
+        return pack_flags(scan_rows(raw, False, flat), scan_rows(logits, blank, False))
     least: torch.Tensor | None
     if flat and reductions_show_nan(logits):
         least, peak = logits.aminmax(dim=-1)

@@ -23,8 +23,7 @@ def test_the_guards_add_a_scan_and_a_copy_and_no_wait(checkpoints):
 
     ours, stock = list(steps({})), list(steps({"VLLM_PLATFORM_HARDWARE": "none"}))
     assert all(step["graph"] == 1 for step in ours + stock)
-    assert ours[0] - stock[0] == {"scan": 1, "queued": 1}
-    assert ours[1] - stock[1] == {"scan": 2, "add.Tensor": 1, "queued": 1}
+    assert ours[0] - stock[0] == ours[1] - stock[1] == {"scan": 1, "queued": 1}
 
 
 def test_the_benchmarks_servers(checkpoints, monkeypatch):

@@ -84,8 +84,7 @@ def test_a_new_guard_is_one_file_and_one_line(checkpoints, tmp_path):
     entry = "[vllm.general_plugins]\ntoy = tests.guests.toy_guard:register\n"
     fake_distribution(tmp_path, "toy", "1", entry)
     env = {"PYTHONPATH": str(tmp_path)}
-    # The audit would ask the workers for a second report.
-    with Server(checkpoints.tiny("qwen3"), "--no-audit", env=env) as server:
+    with Server(checkpoints.tiny("qwen3"), env=env) as server:
         assert ", toy on" in server.log
         assert server.complete([1, 2]).token_ids
         for options, refusal in (([[1], 13], "length"), ([[1, 13]], "token")):

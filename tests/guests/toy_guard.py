@@ -40,13 +40,17 @@ class ToyApi(ApiPart):
 
 
 class ToyScheduler(SchedulerPart):
+    _has_counted = False
+
     def inspect(self, output, orders):
         for request in map(self.owner.requests.get, output.req_ids):
             if request and not request.is_finished() and 13 in request.prompt_token_ids:
                 self.owner.fail_request(request, "parameters", "An unlucky token.")
 
     def take_report(self, orders, findings):
-        self.team.count(LAYERS, amount=findings.read(Layers).count)
+        if not self._has_counted:  # any guard may ask for a report
+            self.team.count(LAYERS, amount=findings.read(Layers).count)
+        self._has_counted = True
 
 
 class ToyWorker(WorkerPart):

@@ -2,8 +2,19 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
+from transformers.models.qwen3_5.modeling_qwen3_5 import (
+    torch_recurrent_gated_delta_rule,
+)
 
-from cpu_plugin.native import attention, conformance, fused, library, row_scan
+from cpu_plugin.native import (
+    attention,
+    conformance,
+    fused,
+    gated_delta,
+    library,
+    row_scan,
+)
 from platform_plugins.kernels import row_scan as plain
 from platform_plugins.kernels import torch_attention
 from platform_plugins.kernels.attention_step import AttentionStep
@@ -104,3 +115,44 @@ def test_argmax_takes_the_same_of_ties_and_nans(width):
     logits[1], logits[2, -1] = -torch.inf, 99
     logits[3, [width // 2, -1]] = logits[4, -1] = torch.nan
     assert torch.equal(argmax(logits), logits.argmax(1))
+
+
+def delta_layer(taps):
+    """One key head of 32, and two value heads of 16."""
+    torch.manual_seed(taps)
+    weights = torch.randn(96, taps), torch.randn(2), torch.randn(2)
+    pools = torch.randn(3, taps - 1, 96), torch.randn(3, 2, 16, 32)
+    inputs = [torch.randn(9, width) for width in (96, 2, 2)]
+    return gated_delta.Layer(*weights, 1.0, *pools), inputs, torch.zeros(9, 2, 16)
+
+
+@pytest.mark.parametrize("taps", [2, 4])
+@pytest.mark.parametrize("write", [None, 1, 2])
+def test_the_gated_delta_rule_is_transformers(taps, write):
+    layer, (qkv, b, a), output = delta_layer(taps)
+    windows, states = layer.windows.clone(), layer.states.clone()
+    history = torch.cat([windows[1], qkv])
+    mixed = F.silu(F.conv1d(history.T, layer.taps[:, None], groups=96)).T
+    query, key, value = mixed[None].split(32, -1)
+    expected, last = torch_recurrent_gated_delta_rule(
+        *(x[:, :, None].expand(-1, -1, 2, -1) for x in (query, key)),
+        value.unflatten(-1, (2, 16)),
+        g=-layer.a_log.exp() * F.softplus(a + layer.dt_bias)[None],
+        beta=b.sigmoid()[None],
+        initial_state=states[1:2].mT.clone(),
+        output_final_state=True,
+        use_qk_l2norm_in_kernel=True,
+    )
+    if write:
+        windows[write], states[write] = history[9:], last[0].mT
+    blocks = torch.tensor([1]), write and torch.tensor([write])
+    gated_delta.advance(layer, [qkv, b, a], output, torch.arange(9)[None], *blocks)
+    torch.testing.assert_close(output, expected[0])
+    torch.testing.assert_close((layer.windows, layer.states), (windows, states))
+
+
+@pytest.mark.parametrize(("token", "block"), [(9, 0), (0, 3), (0, -1)])
+def test_the_gated_delta_rule_checks_its_indices(token, block):
+    tokens, blocks = torch.tensor([[token]]), torch.tensor([block])
+    with pytest.raises(IndexError):
+        gated_delta.advance(*delta_layer(4), tokens, None, blocks)

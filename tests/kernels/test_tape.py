@@ -35,6 +35,8 @@ def record(source, **names):
         "fused.add_rms_norm(x.T, x.T.sin(), None, 1e-5)[1]",
         "torch.zeros(4, 64).add_(x).mul_(x)",
         "torch.cat(x.chunk(2, dim=1)[::-1]).T.reshape(-1).half().float()",
+        "x.gather(1, x.topk(2).indices).softmax(1).sum(0)",
+        "x[x[:, :4].max(1).indices].T.contiguous()",
     ],
 )
 def test_playing_gives_the_codes_own_result(source):

@@ -32,6 +32,9 @@ class TestState:
     def test_batches_chunks_and_decoding_across_blocks(self, server):
         prompts = [LONG[:1], LONG[5:30], LONG[7:32], LONG[::-1]]
         check(server, prompts, dtype="float32", tokens=140)
+        if "NATIVE_PAGED" in server.log:
+            assert "Using native for gated delta nets" in server.log
+            assert "Using replay for decode steps" in server.log
 
     def test_a_cached_prefix(self, server):
         for prompt in (LONG, LONG, [*LONG[:300], 5, 6]):

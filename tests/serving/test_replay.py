@@ -60,10 +60,13 @@ class TestDense:
 
 
 @full
-@pytest.mark.parametrize("name", ["qwen3", "gemma3_text", "gpt2", "Q4_K_M"])
+@pytest.mark.parametrize(
+    "name",
+    ["qwen3", "gemma3_text", "gpt2", "llama Q4_K_M", "qwen3_5_moe_text Q4_K_M"],
+)
 def test_it_changes_no_bit(checkpoints, tmp_path, name):
-    if name == "Q4_K_M":
-        model = GgufFiles(tmp_path).quantized("llama", name)
+    if " " in name:
+        model = GgufFiles(tmp_path).quantized(*name.split())
     else:
         model = checkpoints.tiny(name)
     answers = []

@@ -178,6 +178,8 @@ class AuditScheduler(SchedulerPart):
                 "nats a token, and %.2f are allowed.",
                 *(outcome.longest, seconds, trial.gap, trial.limit),
             )
+        if trial.failure and not fault:  # refused, with no number at fault
+            return logger.warning("The audit compares nothing. %s", trial)
         found = fault.diagnosis if fault and trial.failure else None
         if outcome.culprit:
             self._remedies = []

@@ -37,12 +37,12 @@ class RowWatch:
         self._before_grammar = self._scan(logits, False, self.flat)
 
     def see_processed(self, raw: torch.Tensor, processed: torch.Tensor) -> None:
-        unmasked = self._before_grammar is None
-        # With no grammar and no parameters, one scan sees the model's own logits.
-        is_own = unmasked and processed is raw
-        flags = self._scan(processed, self.blank, self.flat and is_own)
-        if unmasked and not is_own:
-            flags = pack_flags(self._scan(raw, False, self.flat), flags)
+        if self._before_grammar is not None:
+            flags = self._scan(processed, self.blank, False)
+        elif processed is raw:
+            flags = self._scan(raw, self.blank, self.flat)
+        else:
+            flags = self._scan(processed, self.blank, self.flat, raw)
         self._flags.append(flags)
 
     def attach_flags(self, output: SamplerOutput, batch: InputBatch) -> SamplerOutput:

@@ -13,7 +13,7 @@ from platform_plugins.kernels.conformance.runner import (
     run_check,
 )
 from platform_plugins.kernels.maxima import row_maxima
-from platform_plugins.kernels.row_scan import RowScan, RowState, scan_rows
+from platform_plugins.kernels.row_scan import RowScan, RowState, scan_rows, unpack_flag
 
 _WIDTHS = (7, 152_067)  # within one vector, and a vocabulary with a ragged end
 
@@ -63,10 +63,14 @@ def _verify(
         row.fill_(rest)[place] = value
     logits = rows.to(device, copy=True)
     maxima = row_maxima(logits).cpu()
+    pairs = scan(logits.roll(1, 0).float(), False, True, logits).tolist()
     launch = partial(scan, logits, True, True)
     states, blanked = launch().tolist(), logits.cpu()
     for i, (rest, value, place, state) in enumerate(cases):
         where = f"{value} at column {place} of a row of {rest}"
+        after = cases[i - 1][3] if cases[i - 1][3] is not RowState.FLAT else 0
+        if unpack_flag(pairs[i]) != (state, after):
+            raise Mismatch(f"misread {where}, or the row beside it")
         if states[i] != state or repr(float(maxima[i])) != repr(value):
             raise Mismatch(f"misread {where}")
         if not (blanked[i] == (rows[i] if state is RowState.HEALTHY else 0)).all():
