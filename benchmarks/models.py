@@ -99,7 +99,11 @@ def large_awq(folder):
             tensors[name.replace("weight", suffix)] = tensor.clone()
     tokenizer.save_pretrained(path)
     save_file(tensors, path / "model.safetensors", {"format": "pt"})
-    settings = {"dtype": "float16", "quantization_config": scheme.config()}
+    settings = {
+        "architectures": [type(model).__name__],
+        "dtype": "float16",
+        "quantization_config": scheme.config(),
+    }
     (path / "config.json").write_text(json.dumps(model.config.to_dict() | settings))
     return path
 

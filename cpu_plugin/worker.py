@@ -1,6 +1,7 @@
 """vLLM's GPU worker and runner, with host memory as the device."""
 
 import os
+from collections.abc import Callable
 from functools import partial
 from inspect import getmembers, isfunction
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.utils.mem_utils import format_gib
 from vllm.utils.torch_utils import set_random_seed, startup_omp_num_threads
+from vllm.v1.worker.gpu import warmup
 from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 from vllm.v1.worker.worker_base import CompilationTimes
 
@@ -17,11 +19,14 @@ from cpu_plugin.memory import default_cache_bytes, memory_for_each
 from cpu_plugin.replay.steps import Replay
 from platform_plugins.engine.torch_runner.worker import TritonlessWorker
 from platform_plugins.log import get_logger
+from platform_plugins.mixing import replaced
 
 logger = get_logger(__name__)
 
 # The calls through which something outside may change the model.
 _EDITS = ("get_model", "reload_weights", "reset_weights")
+# Nothing is compiled or reserved for a batch's size, and a full one takes seconds.
+_WARM_UP_REQUESTS = 8
 
 
 class CpuWorker(TritonlessWorker):
@@ -82,7 +87,9 @@ class CpuWorker(TritonlessWorker):
     def compile_or_warm_up_model(self) -> CompilationTimes:
         if self.model_runner.supports_mm_inputs:
             self.model_runner.profile_run()  # the only warm-up that runs the encoder
-        return super().compile_or_warm_up_model()
+        fewer = partial(_fewer_requests, warmup._cap_num_warmup_reqs)
+        with replaced(warmup, "_cap_num_warmup_reqs", fewer):
+            return super().compile_or_warm_up_model()
 
     def _extension_methods(self) -> list[str]:
         if not (name := self.parallel_config.worker_extension_cls):
@@ -103,3 +110,7 @@ class CpuWorker(TritonlessWorker):
             * layer.spec.page_size_bytes
             for layer in layers
         )
+
+
+def _fewer_requests(cap: Callable[..., int], *args: Any, **kwargs: Any) -> int:
+    return min(cap(*args, **kwargs), _WARM_UP_REQUESTS)
