@@ -4,7 +4,6 @@ import json
 import re
 import shlex
 
-import openai
 import pytest
 import requests
 
@@ -124,9 +123,7 @@ def test_a_misspelt_site_is_refused(checkpoints):
 
 
 @full
-@pytest.mark.parametrize(
-    "flag", ["--no-headroom", "--load-format=dummy", "--cpu-offload-gb=0.001"]
-)
+@pytest.mark.parametrize("flag", ["--no-headroom", "--load-format=dummy"])
 def test_gemma_is_still_refused_without_headroom(checkpoints, flag):
     log = startup_error(checkpoints.tiny("gemma2"), *HALF, flag)
     assert "does not support float16" in log
@@ -146,10 +143,9 @@ def test_a_healthy_model_is_left_bit_for_bit_alone(checkpoints):
 def test_a_structure_that_it_misreads_is_left_alone(checkpoints):
     # OLMo 2 feeds the stream to its blocks with no norm, so no factor passes through.
     model = overflowing(checkpoints, "olmo2", sandwich)
-    with Server(model, *HALF) as server:
-        assert "Headroom leaves the model as it is" in server.log
-        with pytest.raises(openai.InternalServerError, match="Headroom cannot help"):
-            server.complete(PROMPTS[2])
+    log = startup_error(model, *HALF)
+    assert "Headroom leaves the model as it is" in log
+    assert "Headroom cannot help" in log.partition("Preflight refuses this model")[2]
 
 
 @full

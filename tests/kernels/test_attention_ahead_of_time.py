@@ -9,6 +9,7 @@ from platform_plugins.kernels.conformance.attention_cases import Case
 from platform_plugins.kernels.conformance.attention_inputs import build
 from platform_plugins.kernels.triton_attention import paged_attention, settings
 from tests.support.ahead_of_time import TARGETS, assert_fits, compiling_for
+from tests.support.commands import run
 
 MAIN = ("sm_75", "sm_80", "sm_90", "gfx1030", "gfx1100", "gfx1201")
 QUICK = ("sm_90", "gfx1100")
@@ -50,15 +51,26 @@ def test_small_and_large_heads(architecture):
     check(architecture, torch.float16, 512)
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("architecture", ["sm_75", "sm_86", "gfx1030", "gfx1100"])
-def test_where_vllms_own_kernel_fits_heads_of_512(architecture):
+def stock_kernel_fits_heads_of_512(architecture):
     case = Case("", ((40, 40), (1, 200)), 8, 1, head_size=512)
     inputs, _ = build(case, torch.float16, torch.device("cpu"))
     with compiling_for(architecture) as compiled:
         TRITON_ATTN.prepare(inputs, torch.empty_like(inputs.query))()
-    fits = compiled[0].shared_bytes <= TARGETS[architecture].shared_kib * 1024
-    assert fits == (find_chip(architecture).stock_head_size is None)
+    return compiled[0].shared_bytes <= TARGETS[architecture].shared_kib * 1024
+
+
+@pytest.mark.full
+def test_where_vllms_own_kernel_fits_heads_of_512():
+    chips = ("sm_75", "sm_86", "gfx1030", "gfx1100")
+    code = (
+        f"from {__name__} import stock_kernel_fits_heads_of_512 as fits\n"
+        f"print([fits(chip) for chip in {chips}])"
+    )
+    # With a card hidden on purpose, vLLM keeps Triton although it finds no driver.
+    hidden = {"VLLM_PLATFORM_HARDWARE": "none", "CUDA_VISIBLE_DEVICES": ""}
+    done = run("python", "-c", code, **hidden)
+    expected = [find_chip(chip).stock_head_size is None for chip in chips]
+    assert done.stdout.endswith(f"{expected}\n"), done.stderr
 
 
 @pytest.mark.full
