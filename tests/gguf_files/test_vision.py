@@ -23,7 +23,7 @@ from platform_plugins.quantization.gguf.file import GgufFile
 from platform_plugins.quantization.gguf.folders import config_folder, tokenizer_folder
 from platform_plugins.quantization.gguf.reference import locate
 from tests.support.gguf_converter import convert, llama_cpp_source
-from tests.support.gguf_models import FAMILIES
+from tests.support.gguf_models import FAMILIES, llama_cpp
 from tests.support.gguf_writer import rewrite_gguf
 from tests.support.machines import SMALL, full
 from tests.support.models import DISTILGPT2, tiny_model
@@ -236,7 +236,12 @@ def test_a_found_mmproj_answers_as_transformers_does(model, mmproj, env, tmp_pat
 def test_quantized_files_with_a_named_mmproj(
     written, env, tmp_path, family, card, dtype
 ):
-    path = link(written(family, "q8_0"), tmp_path / "model.gguf")
+    source, path = written(family, "q8_0"), tmp_path / "model.gguf"
+    if card:  # The interpreter takes minutes over a packed head of this size.
+        plain = ("--token-embedding-type", "f16", "--allow-requantize")
+        llama_cpp("llama-quantize", *plain, source, path, "Q8_0")
+    else:
+        link(source, path)
     flags = ("--mmproj", written(family, "q8_0", mmproj=True), "--dtype", dtype)
     with Server(path, *FLAGS, *flags, env=env, card=card) as server:
         reply = ask(server, image_part(1), tokens=2)
