@@ -49,7 +49,8 @@ def path(tmp_path_factory):
     """In its checkpoint's folder, where the other plugin looks for the config."""
     folder = tmp_path_factory.mktemp("starcoder2")
     settings = {"vocab_size": 50257, "head_dim": 32, "hidden_size": 128}
-    tiny_model("starcoder2", **settings).save_pretrained(folder)
+    # That plugin cannot tie a head in vLLM 0.36's Transformers backend.
+    tiny_model("starcoder2", tie_word_embeddings=False, **settings).save_pretrained(folder)
     AutoTokenizer.from_pretrained(DISTILGPT2).save_pretrained(folder)
     return convert(folder, folder / "model-F16.gguf", "--outtype", "f16")
 
