@@ -50,7 +50,9 @@ def path(tmp_path_factory):
     folder = tmp_path_factory.mktemp("starcoder2")
     settings = {"vocab_size": 50257, "head_dim": 32, "hidden_size": 128}
     # That plugin cannot tie a head in vLLM 0.36's Transformers backend.
-    tiny_model("starcoder2", tie_word_embeddings=False, **settings).save_pretrained(folder)
+    tiny_model("starcoder2", tie_word_embeddings=False, **settings).save_pretrained(
+        folder
+    )
     AutoTokenizer.from_pretrained(DISTILGPT2).save_pretrained(folder)
     return convert(folder, folder / "model-F16.gguf", "--outtype", "f16")
 

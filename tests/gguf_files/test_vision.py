@@ -237,12 +237,13 @@ def test_quantized_files_with_a_named_mmproj(
     written, env, tmp_path, family, card, dtype
 ):
     source, path = written(family, "q8_0"), tmp_path / "model.gguf"
-    if card:  # The interpreter takes minutes over a packed head of this size.
+    flags = ("--mmproj", written(family, "q8_0", mmproj=True), "--dtype", dtype)
+    if card:  # The interpreter takes minutes over a packed head, or large warm-ups.
+        flags += ("--max-num-seqs=1", "--max-num-batched-tokens=8")
         plain = ("--token-embedding-type", "f16", "--allow-requantize")
         llama_cpp("llama-quantize", *plain, source, path, "Q8_0")
     else:
         link(source, path)
-    flags = ("--mmproj", written(family, "q8_0", mmproj=True), "--dtype", dtype)
     with Server(path, *FLAGS, *flags, env=env, card=card) as server:
         reply = ask(server, image_part(1), tokens=2)
     rounded = rounded_to_q8(family)
