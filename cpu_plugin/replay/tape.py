@@ -34,6 +34,7 @@ _OPERATORS = {
     *("linear", "matmul", "_linear_pointwise", "linear_dynamic_fp16", "layer_norm"),
     *("gelu", "gelu_new", "gelu_fast", "gelu_quick", "new_zeros", "flatten", "sum"),
     *("softmax", "logsumexp", "topk", "max", "gather", "scatter_", "masked_fill"),
+    *("__and__", "__or__", "where"),
 }
 _COPIES = {"to", "_to_copy", "type_as", "contiguous", "reshape", "flatten", "clone"}
 # Every layer has these, and `out=` spares them an allocation and a copy.

@@ -20,7 +20,7 @@ NODES = [
     if path.name not in ("launchers.py", "tape.py") and "kernels" not in path.parts
     for node in ast.walk(ast.parse(path.read_text()))
 ]
-OF_OTHER_LIBRARIES = {
+NOT_VLLMS = {
     *("_C", "_moe_C", "_is_avx512_bf16_supported", "_linear_pointwise"),
     *(
         "_reorder_linear_weight",
@@ -29,6 +29,7 @@ OF_OTHER_LIBRARIES = {
         "_tied_weights_keys",
     ),
     *("_asdict", "_exit", "_max_workers", "_option_string_actions", "disabled"),
+    "advance",
 }
 
 
@@ -88,7 +89,7 @@ def test_it_has_every_patch_override_and_private_name():
         re.match(r"\.?(\w+)", n)[1] for _, _, ns in reliance.entries() for n in ns
     }
     assert {"_preempt_request", "get_scheduler_cls", "add_lora"} <= used
-    assert used - listed - OF_OTHER_LIBRARIES <= {None}  # a name in a variable
+    assert used - listed - NOT_VLLMS <= {None}  # a name in a variable
 
 
 @full

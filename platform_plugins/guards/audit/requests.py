@@ -119,7 +119,9 @@ class Client:
         for index, output in enumerate(outputs.outputs):
             if request := self.requests.get(output.request_id):
                 sampled = getattr(output, "new_logprobs", None)
-                request.take(output, packed.slice_request(index) if packed else sampled)
+                if packed and not output.error:  # a guard's error has no row in it
+                    sampled = packed.slice_request(index)
+                request.take(output, sampled)
         requests = self.requests.values()
         if self._job and all(request.is_answered for request in requests):
             self._advance(self._job, [request.answer() for request in requests])
