@@ -163,8 +163,9 @@ def _is_ours(file: "GgufFile") -> bool:
 def _hand_over(args: arg_utils.EngineArgs, model: str, file: "GgufFile") -> None:
     """Leaves a plain path, since vllm-gguf-plugin knows fewer kinds of name."""
     _log_handing_over(file.path, file.metadata.architecture)
-    if args.model != model:  # it has taken the arguments already
+    if args.model_weights == model:  # it has taken the arguments already
         args.model_weights = str(file.path)
+    if args.model != model:
         return
     has_config = args.hf_config_path or not is_gguf(str(args.tokenizer or model))
     if not has_config and (source := source_of(model)):
