@@ -19,18 +19,18 @@ class NativeGatedDeltaNet(TorchGatedDeltaNet):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         sizes = self.head_k_dim, self.head_v_dim, self.conv_kernel_size
-        objection = gated_delta.objection(*sizes)
-        if is_conv_state_dim_first():
-            objection = "reads windows whose channels are side by side"
-        if get_current_vllm_config().compilation_config.mode:
-            objection = "cannot be traced by torch.compile"
+        objection = _objection(sizes)
         self.choice = choose(
             "gated delta nets",
             ("native", "plain torch"),
             {"native": objection}.get,
-            None if objection else lambda name: _failure(name, sizes),
+            # Plain torch is the reference, so it has nothing to be checked against.
+            None if objection else lambda _: _failure(sizes),
         )
-        self.is_native = self.choice.kernel == "native"
+
+    @property
+    def is_native(self) -> bool:
+        return self.choice.kernel == "native"
 
     def core(self, qkv: torch.Tensor, b: torch.Tensor, a: torch.Tensor) -> torch.Tensor:
         if not self.is_native:
@@ -53,8 +53,18 @@ class NativeGatedDeltaNet(TorchGatedDeltaNet):
             gated_delta.advance(layer, inputs, output, group.tokens, group.read, write)
 
 
+def _objection(sizes: tuple[int, int, int]) -> str | None:
+    if get_current_vllm_config().compilation_config.mode:
+        return "cannot be traced by torch.compile"
+    if is_conv_state_dim_first():
+        return "reads windows whose channels are side by side"
+    if reason := gated_delta.objection(*sizes):
+        return reason
+    if failure := _failure(sizes):
+        return f"is wrong on this device ({failure})"
+    return None
+
+
 @cache
-def _failure(kernel: str, sizes: tuple[int, int, int]) -> str | None:
-    if kernel != "native":  # the other is the reference
-        return None
+def _failure(sizes: tuple[int, int, int]) -> str | None:
     return run_check(gated_delta_check(*sizes, torch.get_default_dtype())).reason

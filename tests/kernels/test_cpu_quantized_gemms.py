@@ -220,6 +220,7 @@ def test_builds_for_narrower_vectors(capability, monkeypatch):
     weight = replace(weight, scales=every_half.view(64, -1))
     rows = NativeGemm(weight, torch.float32).lookup(torch.arange(64))
     expected = dequantize(weight)
+    # code * scale - zero * scale is NaN, not infinite, where the scale is infinite.
     assert torch.equal(rows.isfinite(), expected.isfinite())
     assert torch.equal(rows[rows.isfinite()], expected[expected.isfinite()])
 
