@@ -55,7 +55,6 @@ def test_longropes_factors_follow_the_servers_length(converted, env, flags, leng
 
 @pytest.mark.parametrize("name", ["gemma4-e", "gpt-oss", "qwen3next"])
 def test_in_float16_on_a_card(converted, env, name):
-    # The interpreter takes minutes over a packed head of a real vocabulary's size.
     path = converted.quantized(name, "Q4_K_M", plain_head=True)
     sizes = ("--max-num-seqs=1", "--max-num-batched-tokens=8", "--max-model-len=16")
     with Server(path, "--dtype", "float16", *sizes, env=env, card="t4") as server:

@@ -23,7 +23,7 @@ from platform_plugins.quantization.gguf.file import GgufFile
 from platform_plugins.quantization.gguf.folders import config_folder, tokenizer_folder
 from platform_plugins.quantization.gguf.reference import locate
 from tests.support.gguf_converter import convert, llama_cpp_source
-from tests.support.gguf_models import FAMILIES, llama_cpp
+from tests.support.gguf_models import FAMILIES, PLAIN_HEAD, llama_cpp
 from tests.support.gguf_writer import rewrite_gguf
 from tests.support.machines import SMALL, full
 from tests.support.models import DISTILGPT2, tiny_model
@@ -238,9 +238,9 @@ def test_quantized_files_with_a_named_mmproj(
 ):
     source, path = written(family, "q8_0"), tmp_path / "model.gguf"
     flags = ("--mmproj", written(family, "q8_0", mmproj=True), "--dtype", dtype)
-    if card:  # The interpreter takes minutes over a packed head, or large warm-ups.
+    if card:  # The interpreter takes minutes over large warm-ups.
         flags += ("--max-num-seqs=1", "--max-num-batched-tokens=8")
-        plain = ("--token-embedding-type", "f16", "--allow-requantize")
+        plain = (*PLAIN_HEAD, "--allow-requantize")
         llama_cpp("llama-quantize", *plain, source, path, "Q8_0")
     else:
         link(source, path)
