@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import cache
-from inspect import isfunction, signature
+from inspect import Parameter, isfunction, signature
 from pkgutil import resolve_name
 from typing import Any
 
@@ -47,7 +47,11 @@ def misfits() -> Iterator[str]:
             list(signature(stock).parameters),
             signature(ours).parameters.values(),
         )
-        names = [p.name for p in known if p.kind is p.POSITIONAL_OR_KEYWORD]
+        listed = [p for p in known if p.kind is p.POSITIONAL_OR_KEYWORD]
+        # An older vLLM does not pass the optional ones that a newer one added.
+        while len(listed) > len(theirs) and listed[-1].default is not Parameter.empty:
+            listed.pop()
+        names = [p.name for p in listed]
         takes_the_rest = any(p.kind is p.VAR_KEYWORD for p in known)
         if names != (theirs[: len(names)] if takes_the_rest else theirs):
             yield f"{stock.__module__}.{stock.__qualname__} has other parameters"

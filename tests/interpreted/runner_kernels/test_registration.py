@@ -8,11 +8,24 @@ import pytest
 from platform_plugins.engine import torch_runner
 
 
-def test_replacements_take_vllms_arguments(monkeypatch):
+def test_replacements_take_vllms_arguments():
     assert not list(torch_runner.misfits())
+
+
+@pytest.mark.parametrize(
+    ("replacement", "fits"),
+    [
+        (lambda logits: None, False),
+        (lambda logits, expanded_idx_mapping, min_p, added: None, False),
+        (lambda logits, expanded_idx_mapping, min_p, added=0: None, True),
+    ],
+    ids=["fewer", "more", "optional"],
+)
+def test_other_parameters_are_noticed(monkeypatch, replacement, fits):
     name = "vllm.v1.worker.gpu.sample.min_p.apply_min_p"
-    monkeypatch.setitem(torch_runner.LAUNCHERS, name, lambda logits: None)
-    assert list(torch_runner.misfits()) == [f"{name} has other parameters"]
+    monkeypatch.setitem(torch_runner.LAUNCHERS, name, replacement)
+    expected = [] if fits else [f"{name} has other parameters"]
+    assert list(torch_runner.misfits()) == expected
 
 
 @pytest.mark.full
