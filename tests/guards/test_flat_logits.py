@@ -56,6 +56,7 @@ class TestWhileServing:
     @pytest.fixture
     def server(self, checkpoints, card):
         flags = ("--dtype=float16", *PROBE, *(() if card else SMALL))
+        flags += (f"--max-model-len={2 * VOCAB_SIZE}",)  # one prompt has every token
         with Server(checkpoints.tiny("qwen3"), *flags, card=card) as server:
             yield server
 
