@@ -1,6 +1,7 @@
 """The Python API, in a new process as a user's script would be."""
 
 import json
+import re
 
 import pytest
 
@@ -14,7 +15,7 @@ from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 
 class Theirs(AsyncScheduler):
     def add_request(self, request):
-        print("their scheduler ran")
+        print("their scheduler got", request.request_id)
         super().add_request(request)
 
 for sentinel in (False, True):
@@ -40,7 +41,8 @@ def test_options_guards_and_a_custom_scheduler(checkpoints):
     arguments = ["-c", SCRIPT, checkpoints.trapped(), TRAP_TOKEN]
     result = run("python", *arguments, VLLM_ENABLE_V1_MULTIPROCESSING=0)
     assert result.returncode == 0, result.stderr
-    assert result.stdout.count("their scheduler ran") == 4
+    # It also schedules the audit's requests.
+    assert len(re.findall("their scheduler got (?!audit-)", result.stdout)) == 4
     lines = [line for line in result.stdout.splitlines() if line.startswith("RESULT")]
     (garbage, healthy), (failed, neighbour) = (json.loads(line[7:]) for line in lines)
     assert garbage[:2] == [[0, 0, 0], "length"]
