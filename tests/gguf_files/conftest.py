@@ -1,7 +1,9 @@
+import json
 from pathlib import Path
 
 import pytest
 
+from platform_plugins.kernels.chips import UNKNOWN
 from tests.support.gguf_converted import ConvertedFiles
 from tests.support.gguf_models import GgufFiles
 
@@ -27,4 +29,19 @@ def env(tmp_path_factory):
         shared = Path(vllm.envs.VLLM_CACHE_ROOT, name)
         shared.mkdir(parents=True, exist_ok=True)
         (cache / name).symlink_to(shared)
+    return {"VLLM_CACHE_ROOT": str(cache)}
+
+
+@pytest.fixture(scope="session")
+def t4_env(tmp_path_factory):
+    """As `env`, with the tallest tiles that `selftest --tune` could save.
+
+    The interpreter runs a tile at a time, and these heads have real vocabularies.
+    """
+    cache = tmp_path_factory.mktemp("cache")
+    slots = {f"gemm/{tokens}": {"rows": 256} for tokens in (1, 4, 16)}
+    path = cache / "platform_plugins/tuning.json"
+    path.parent.mkdir()
+    chips = {UNKNOWN.family: slots}  # a simulated card's tensors are on the host
+    path.write_text(json.dumps({"format": 1, "chips": chips}))
     return {"VLLM_CACHE_ROOT": str(cache)}

@@ -23,7 +23,7 @@ from platform_plugins.quantization.gguf.file import GgufFile
 from platform_plugins.quantization.gguf.folders import config_folder, tokenizer_folder
 from platform_plugins.quantization.gguf.reference import locate
 from tests.support.gguf_converter import convert, llama_cpp_source
-from tests.support.gguf_models import FAMILIES, PLAIN_HEAD, llama_cpp
+from tests.support.gguf_models import FAMILIES
 from tests.support.gguf_writer import rewrite_gguf
 from tests.support.machines import SMALL, full
 from tests.support.models import DISTILGPT2, tiny_model
@@ -234,16 +234,14 @@ def test_a_found_mmproj_answers_as_transformers_does(model, mmproj, env, tmp_pat
     ("family", "card", "dtype"), [(MOE, None, "float32"), (DENSE, "t4", "float16")]
 )
 def test_quantized_files_with_a_named_mmproj(
-    written, env, tmp_path, family, card, dtype
+    written, env, t4_env, tmp_path, family, card, dtype
 ):
-    source, path = written(family, "q8_0"), tmp_path / "model.gguf"
+    path = tmp_path / "model.gguf"
+    link(written(family, "q8_0"), path)
     flags = ("--mmproj", written(family, "q8_0", mmproj=True), "--dtype", dtype)
     if card:  # The interpreter takes minutes over large warm-ups.
-        flags += ("--max-num-seqs=1", "--max-num-batched-tokens=8")
-        plain = (*PLAIN_HEAD, "--allow-requantize")
-        llama_cpp("llama-quantize", *plain, source, path, "Q8_0")
-    else:
-        link(source, path)
+        flags += ("--max-num-seqs=1", "--max-num-batched-tokens=32")
+        env = t4_env
     with Server(path, *FLAGS, *flags, env=env, card=card) as server:
         reply = ask(server, image_part(1), tokens=2)
     rounded = rounded_to_q8(family)

@@ -14,7 +14,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from platform_plugins.quantization.gguf.file import GgufFile
 from platform_plugins.quantization.gguf.folders import tokenizer_folder
 from tests.support.gguf_converter import convert, llama_cpp_source
-from tests.support.gguf_models import PLAIN_HEAD, llama_cpp
+from tests.support.gguf_models import llama_cpp
 from tests.support.models import tiny_model
 
 # K types need rows of 256 weights, on each of two ranks.
@@ -146,7 +146,8 @@ class ConvertedFiles:
                 source = self.mxfp4(name)
                 flags = ("--allow-requantize", "--tensor-type", "exps=mxfp4")
             if plain_head:
-                flags += PLAIN_HEAD
+                flags += ("--output-tensor-type", "f16")
+                flags += ("--token-embedding-type", "f16")
             llama_cpp("llama-quantize", *flags, source, path, preset, 2)
         return path
 

@@ -17,8 +17,6 @@ from tests.support import gguf_writer
 from tests.support.models import SMOLLM2, byte_tokenizer, tiny_model
 
 LLAMA_CPP = Path(__file__).parents[2] / ".venv/llama.cpp/bin"
-# For llama-quantize: Triton's interpreter takes minutes over a large packed head.
-PLAIN_HEAD = ("--output-tensor-type", "f16", "--token-embedding-type", "f16")
 
 # K types need rows of 256 weights, on each of two ranks.
 _WIDE = {
