@@ -34,7 +34,7 @@ def env(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def t4_env(tmp_path_factory):
-    """As `env`, with the tallest tiles that `selftest --tune` could save.
+    """An empty cache, but for the tallest tiles that `selftest --tune` could save.
 
     The interpreter runs a tile at a time, and these heads have real vocabularies.
     """

@@ -55,7 +55,7 @@ def test_longropes_factors_follow_the_servers_length(converted, env, flags, leng
 
 @pytest.mark.parametrize("name", ["gemma4-e", "gpt-oss", "qwen3next"])
 def test_in_float16_on_a_card(converted, t4_env, name):
-    path = converted.quantized(name, "Q4_K_M", plain_head=True)
+    path = converted.quantized(name, "Q4_K_M")
     sizes = ("--max-num-seqs=1", "--max-num-batched-tokens=8", "--max-model-len=16")
     with Server(path, "--dtype", "float16", *sizes, env=t4_env, card="t4") as server:
         choice = server.complete(random_prompt(6, seed=1), 3, logprobs=0)

@@ -149,7 +149,7 @@ class TestOverHttp:
     @pytest.mark.parametrize(
         ("options", "field"),
         [
-            ({"top_k": 2**64}, "top_k"),
+            ({"top_k": 2**64, "temperature": 1}, "top_k"),  # greedy ones ignore it
             ({"stop": ["\ud800"]}, "stop"),
             ({"bad_words": ["a\udfff"]}, "bad_words"),
             ({"request_id": "\ud800"}, "request_id"),

@@ -138,16 +138,13 @@ class ConvertedFiles:
         """The values of `floats`, with the experts as gpt-oss is published."""
         return self._converted(self.checkpoint(name).with_name(f"{name}-mxfp4"))
 
-    def quantized(self, name, preset, plain_head=False):
-        path = self._folder / f"{name}-{preset}{'-plain-head' * plain_head}.gguf"
+    def quantized(self, name, preset):
+        path = self._folder / f"{name}-{preset}.gguf"
         if not path.exists():
             source, flags = self.floats(name), ()
             if name == "gpt-oss":
                 source = self.mxfp4(name)
                 flags = ("--allow-requantize", "--tensor-type", "exps=mxfp4")
-            if plain_head:
-                flags += ("--output-tensor-type", "f16")
-                flags += ("--token-embedding-type", "f16")
             llama_cpp("llama-quantize", *flags, source, path, preset, 2)
         return path
 
