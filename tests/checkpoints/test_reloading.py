@@ -1,5 +1,7 @@
 """New weights reach our kernels in place, and preflight looks at them again."""
 
+from importlib.metadata import version
+
 import pytest
 import requests
 import torch
@@ -48,11 +50,11 @@ def test_packed_layers_take_new_weights(checkpoints, tmp_path, card):
         check(server, old_twin)
         with pytest.raises(requests.HTTPError):
             load(server, new, only="k_proj")
-        # On a card, vLLM is the first to refuse a partial update.
-        cause = (
-            "start a new full update" if card else "qkv_proj got new values for only"
-        )
-        assert cause in server.log
+        # From 0.36 a card reloads by vLLM's direct path, which is the first to refuse.
+        if card and not version("vllm").startswith("0.35."):
+            assert "start a new full update" in server.log
+        else:
+            assert "qkv_proj got new values for only" in server.log
 
 
 class TestPreflightAgain:
