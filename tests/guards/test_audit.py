@@ -11,6 +11,7 @@ from tests.support.machines import SMALL, full
 from tests.support.models import SMOLLM2, random_prompt
 from tests.support.oracle import assert_greedy
 from tests.support.server import Server, startup_error
+from tests.sweep.tiny import write_plain
 
 # Importing that module would patch this process too.
 DEVICE = ("--worker-extension-cls", "tests.support.wrong_devices.WrongDevice")
@@ -100,6 +101,20 @@ def test_observing_only_says_so(model):
     with Server(model, *FLAGS, "--guards=observe", env={"WRONG": "hit"}) as server:
         assert "The audit would stop here" in server.log
         wait_for(lambda: server.metric(DISAGREED) == 1)
+
+
+@full
+@pytest.mark.timeout(120)
+def test_it_asks_for_no_prompt_that_a_step_cannot_hold(tmp_path):
+    # vLLM 0.35 turns chunked prefill off for this model, and keeps the short step.
+    model = write_plain("HrmTextForCausalLM", tmp_path)
+    sizes = "--max-model-len=256", "--max-num-batched-tokens=96"
+    with Server(model, *SMALL, *sizes, "--dtype=float32", "--audit-share=1") as server:
+        assert "The audit passes" in server.log
+        for _ in range(10):  # one stuck audit would hold up all that follow
+            server.complete(LONG[:90], 20, ignore_eos=True)
+        serve_until_audited(server, LONG[:20])
+        assert server.metric(DISAGREED) == 0
 
 
 def test_while_serving(model):

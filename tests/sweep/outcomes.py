@@ -5,6 +5,7 @@ import multiprocessing
 import re
 import shutil
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 
 import openai
 import torch
@@ -28,7 +29,9 @@ PROMPTS = [random_prompt(length, seed=length) for length in (2, 17, 70)]
 MAX_MODEL_LEN = 128
 # In float16, a near tie between two experts could pass for a wrong answer.
 FLAGS = ("--dtype", "float32", "--max-model-len", MAX_MODEL_LEN, *SMALL)
-CHUNKED = ("--max-num-batched-tokens", 48)
+STEP_TOKENS = 48  # which splits the longest prompt
+# vLLM 0.35 does not split this one's prompts, and never starts one that does not fit.
+WIDER_STEPS = {"HrmTextForCausalLM": 72}
 
 # Where vLLM means to differ from Transformers: its window is one token wider, as in
 # Cohere's training, and it computes xIELU's two constants in bfloat16.
@@ -70,7 +73,9 @@ def outcomes(architecture, folder):
         _widen_window(reference)
         _widen_window(rounded)
     tolerance = TOLERANCES.get(architecture, TOLERANCE["float32"])
-    return _serve(plain, reference, tolerance), _serve(gptq, rounded, tolerance)
+    step = WIDER_STEPS.get(architecture, STEP_TOKENS)
+    serve = partial(_serve, tolerance=tolerance, step_tokens=step)
+    return serve(plain, reference), serve(gptq, rounded)
 
 
 def _widen_window(model):
@@ -101,9 +106,9 @@ def _configuration_error(model):
     return None
 
 
-def _serve(model, reference, tolerance):
+def _serve(model, reference, tolerance, step_tokens):
     try:
-        with Server(model, *FLAGS, *CHUNKED) as server:
+        with Server(model, *FLAGS, "--max-num-batched-tokens", step_tokens) as server:
             try:
                 choices = server.complete_together(
                     PROMPTS, 12, logprobs=0, prompt_logprobs=0, ignore_eos=True

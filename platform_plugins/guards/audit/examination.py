@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
 from functools import partial
+from typing import Any
 
 from platform_plugins.checks import agreement
 from platform_plugins.checks.agreement import (
@@ -23,6 +24,20 @@ _SHORT, _LONG = 16, 256
 _BEFORE_BOUNDARY = 6
 # Twice the length takes up to this many times as long.
 _GROWTH = 2.5
+
+
+def longest_request(config: Any) -> int:
+    """Without chunked prefill, a prompt that overfills a step would wait for ever.
+
+    vLLM 0.35 allows such a context when it is the model that turns chunking off.
+    """
+    scheduler, context = config.scheduler_config, config.model_config.max_model_len
+    if scheduler.enable_chunked_prefill:
+        return context
+    step = scheduler.max_num_batched_tokens
+    if speculation := config.speculative_config:
+        step -= speculation.max_num_new_slots_for_drafting
+    return min(context, step, scheduler.max_num_scheduled_tokens or step)
 
 
 class Feature(Enum):

@@ -15,7 +15,12 @@ from vllm.v1.request import Request
 from platform_plugins.checks.agreement import ADDED, Standard, Trial
 from platform_plugins.checks.asks import Score, Tokens
 from platform_plugins.guards.audit import AUDITED, DISAGREEMENTS, sampling
-from platform_plugins.guards.audit.examination import Examination, Feature, Outcome
+from platform_plugins.guards.audit.examination import (
+    Examination,
+    Feature,
+    Outcome,
+    longest_request,
+)
 from platform_plugins.guards.audit.remedies import Remedy, has_narrow_cache
 from platform_plugins.guards.audit.requests import AuditRequest, Client
 from platform_plugins.guards.base import NOTICE, Mail, SchedulerPart
@@ -100,7 +105,7 @@ class AuditScheduler(SchedulerPart):
                 found.words,
                 _standard(self.config),
                 self.owner.block_size,
-                self.config.model_config.max_model_len,
+                longest_request(self.config),
                 tuple(feature for feature in Feature if used[feature]),
                 partial(setattr, self._client, "without"),
             )
@@ -139,7 +144,7 @@ class AuditScheduler(SchedulerPart):
         is_open = owner.pause_state == PauseState.UNPAUSED and running <= most
         blocks = owner.kv_cache_manager.num_kv_cache_groups * tokens // owner.block_size
         free = owner.kv_cache_manager.block_pool.get_num_free_blocks()
-        fits = tokens <= self.config.model_config.max_model_len and 2 * blocks < free
+        fits = tokens <= longest_request(self.config) and 2 * blocks < free
         return is_open and fits and not waiting
 
     def _judge(self, request: Request, trial: Trial) -> None:

@@ -12,6 +12,7 @@ from vllm.exceptions import VLLMValidationError
 from vllm.v1.worker.gpu.sample import prompt_logprob
 
 from platform_plugins.checks.agreement import ADDED
+from platform_plugins.guards.audit.examination import longest_request
 from platform_plugins.guards.audit.remedies import has_narrow_cache, remedies
 from platform_plugins.guards.audit.scheduler import Describe, Description, Uncompiled
 from platform_plugins.guards.base import Mail, WorkerPart
@@ -138,7 +139,7 @@ def _obstacle(config: Any) -> str | None:
             config.cache_config.kv_sharing_fast_prefill
             or model.max_logprobs == 0
             or _has_adapted_head(config)
-            or model.max_model_len < ADDED + 16
+            or longest_request(config) < ADDED + 16
         ),
     }
     return next((why for why, holds in obstacles.items() if holds), None)
