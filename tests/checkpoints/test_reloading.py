@@ -1,7 +1,5 @@
 """New weights reach our kernels in place, and preflight looks at them again."""
 
-from importlib.metadata import version
-
 import pytest
 import requests
 import torch
@@ -12,6 +10,7 @@ from tests.support.models import damaged, random_prompt
 from tests.support.oracle import assert_greedy
 from tests.support.quantize import Scheme, write_quantized
 from tests.support.server import PROBE, Server
+from tests.support.versions import IS_VLLM_0_35
 
 PROMPT = random_prompt(20, seed=0)
 
@@ -51,7 +50,7 @@ def test_packed_layers_take_new_weights(checkpoints, tmp_path, card):
         with pytest.raises(requests.HTTPError):
             load(server, new, only="k_proj")
         # From 0.36 a card reloads by vLLM's direct path, which is the first to refuse.
-        if card and not version("vllm").startswith("0.35."):
+        if card and not IS_VLLM_0_35:
             assert "start a new full update" in server.log
         else:
             assert "qkv_proj got new values for only" in server.log

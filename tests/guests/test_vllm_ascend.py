@@ -1,7 +1,6 @@
 """Our contract with vllm-ascend's real wheel, as far as it runs with no card."""
 
 import zipfile
-from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -11,13 +10,12 @@ from tests.support.commands import run
 from tests.support.gguf_models import GgufFiles
 from tests.support.quantize import Scheme, write_quantized
 from tests.support.server import REPOSITORY
+from tests.support.versions import IS_VLLM_0_35
 
 RELEASE = "0.35.0rc1"
 pytestmark = [
     pytest.mark.full,
-    pytest.mark.skipif(
-        not version("vllm").startswith("0.35."), reason="vllm-ascend is for vLLM 0.35"
-    ),
+    pytest.mark.skipif(not IS_VLLM_0_35, reason="vllm-ascend is for vLLM 0.35"),
 ]
 
 

@@ -15,6 +15,7 @@ from tests.support.machines import SMALL
 from tests.support.models import random_prompt
 from tests.support.oracle import TOLERANCE, assert_greedy, reference_logits
 from tests.support.server import Server, StartupError
+from tests.support.versions import IS_VLLM_0_35
 from tests.sweep.tiny import write_gptq, write_plain
 
 RIGHT, REFUSED, UPSTREAM, WRONG, CRASHED = KINDS = (
@@ -31,7 +32,7 @@ MAX_MODEL_LEN = 128
 FLAGS = ("--dtype", "float32", "--max-model-len", MAX_MODEL_LEN, *SMALL)
 STEP_TOKENS = 48  # which splits the longest prompt
 # vLLM 0.35 does not split this one's prompts, and never starts one that does not fit.
-WIDER_STEPS = {"HrmTextForCausalLM": 72}
+WIDER_STEPS = {"HrmTextForCausalLM": 72} if IS_VLLM_0_35 else {}
 
 # Where vLLM means to differ from Transformers: its window is one token wider, as in
 # Cohere's training, and it computes xIELU's two constants in bfloat16.

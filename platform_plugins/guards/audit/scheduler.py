@@ -144,7 +144,7 @@ class AuditScheduler(SchedulerPart):
         is_open = owner.pause_state == PauseState.UNPAUSED and running <= most
         blocks = owner.kv_cache_manager.num_kv_cache_groups * tokens // owner.block_size
         free = owner.kv_cache_manager.block_pool.get_num_free_blocks()
-        fits = tokens <= longest_request(self.config) and 2 * blocks < free
+        fits = tokens <= self._examination.max_length and 2 * blocks < free
         return is_open and fits and not waiting
 
     def _judge(self, request: Request, trial: Trial) -> None:
