@@ -80,9 +80,10 @@ def _sets(cls: Any, name: str) -> bool:
     if name.startswith("."):
         return name[1:] in inspect.getsource(cls)
     for base in getattr(cls, "__mro__", ()):
-        methods = (
+        # A list, since from Python 3.14 reading annotations adds to the class.
+        methods = [
             inspect.unwrap(f) for f in vars(base).values() if inspect.isfunction(f)
-        )
+        ]
         if name in inspect.get_annotations(base) or any(
             name in method.__code__.co_names for method in methods
         ):
