@@ -24,10 +24,17 @@ def test_the_wheel_has_every_source_and_no_simulator(releases):
     assert {name for name in packed if ".dist-info/" not in name} == sources
 
 
-def find_python(version):
+def find_python(version, prefix):
+    """The machine's own, or else conda-forge's, installed under `prefix`."""
     pyenv = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv"), "versions")
     found = [*pyenv.glob(f"{version}.*/bin/python"), shutil.which(f"python{version}")]
-    return found[0] or pytest.skip(f"needs Python {version}")
+    if found[0]:
+        return found[0]
+    if not shutil.which("micromamba"):
+        pytest.skip(f"needs Python {version}, or micromamba")
+    create = ("micromamba", "create", "--yes", "--prefix", prefix, f"python={version}")
+    run(*create, "--override-channels", "--channel", "conda-forge", cwd=prefix.parent)
+    return prefix / "bin/python"
 
 
 def files_of(folder):
@@ -47,7 +54,7 @@ def test_it_serves_and_then_leaves_vllm_as_it_was(
     releases, checkpoints, tmp_path, monkeypatch, kind, version
 ):
     home = tmp_path / "env"
-    python = new_environment(home, find_python(version)) / "python"
+    python = new_environment(home, find_python(version, tmp_path / "python")) / "python"
     before = files_of(home)
 
     # The images' own step: with uv for one of the three, and with pip for the others.

@@ -41,6 +41,8 @@ class ForkedVllm:
         connect = parent.connect_to_new_process
         with (
             mock.patch.dict(os.environ, machine),
+            # Newer Pythons give the parent our path, whatever its PYTHONPATH says.
+            mock.patch.object(sys, "path", _python_path(machine) + sys.path),
             mock.patch.object(forkserver, "connect_to_new_process", connect),
         ):
             self._process.start()
@@ -53,6 +55,10 @@ class ForkedVllm:
         self._process.join(timeout)
 
 
+def _python_path(env):
+    return [path for path in env.get("PYTHONPATH", "").split(os.pathsep) if path]
+
+
 def _run(arguments, env, log_path):
     os.setsid()
     # A collection would touch, and so copy, every page that came from the parent.
@@ -62,7 +68,7 @@ def _run(arguments, env, log_path):
     os.dup2(log, 1)
     os.dup2(log, 2)
     os.environ.update({"VLLM_WORKER_MULTIPROC_METHOD": "fork", **env})
-    sys.path[:0] = filter(None, env.get("PYTHONPATH", "").split(os.pathsep))
+    sys.path[:0] = _python_path(env)
     sys.argv = ["vllm", *arguments]
 
     if "SIMULATED_CARD" in env:

@@ -34,6 +34,7 @@ def vendor_schemas():
     if not schemas.exists():
         with _scratch() as folder:
             pip = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps"]
+            pip += ["--python-version", "3.11"]  # the newest Pythons have no wheel
             wanted = f"torch-npu=={TORCH_NPU_VERSION}"
             subprocess.run([*pip, "--dest", folder, wanted], check=True)
             with zipfile.ZipFile(next(Path(folder).glob("*.whl"))) as wheel:
