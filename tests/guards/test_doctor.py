@@ -31,7 +31,6 @@ def results(report):
 @full
 def test_it_finds_an_overflow_and_its_cure(checkpoints, tmp_path):
     picture = tmp_path / "peaks.png"
-    # This model cannot copy at 1,000 tokens, in Transformers either.
     flags = ("--dtype=half", "--max-length=300", "--plot", picture)
     report = doctor(overflows.smollm2(checkpoints), *flags)
     assert "overflows float16" in report["verdict"]
@@ -40,7 +39,12 @@ def test_it_finds_an_overflow_and_its_cure(checkpoints, tmp_path):
     assert peaks["model.layers.10"] < 65504 < peaks["model.layers.11"]
     assert report["healthy"]
     assert report["logprob_gap"] < 0.01
-    assert set(results(report).values()) == {"right"}
+    found = results(report)
+    # The words are drawn anew, and in Transformers too this model copies only some.
+    assert found.pop("copying") in ("right", "unsure")
+    assert set(found.values()) == {"right"}
+    _, unseen, near, _ = report["copying"][0]
+    assert near < unseen
     assert picture.read_bytes().startswith(b"\x89PNG")
 
 
