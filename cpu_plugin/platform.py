@@ -1,6 +1,7 @@
 """vLLM's CPU platform, without the compiled kernels that only its CPU build has."""
 
 import os
+import sys
 from typing import TYPE_CHECKING
 
 from vllm.platforms.cpu import CpuPlatform
@@ -24,6 +25,12 @@ class CpuPluginPlatform(TritonlessPlatform, CpuPlatform):
         # Before `vllm serve` asks for spawn, which would import everything again.
         # vLLM ends OpenMP's threads before it forks, so the child cannot hang on them.
         os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "fork")
+
+    @classmethod
+    def activate(cls) -> None:
+        super().activate()
+        if "vllm.entrypoints.launchers.launcher" in sys.modules:  # only in a server
+            reliance.start("cpu/port", "cpu_plugin.port:close_the_port_in_forks")
 
     @classmethod
     def import_kernels(cls) -> None:

@@ -5,8 +5,8 @@ from functools import partial
 from platform_plugins.hardware import Chip
 
 # FlashInfer's split-KV partials have the output's type.
-_NARROW = ("Exllama", "AutoAWQLinearMethod", "FLASHINFER$")
-# Humming is safe only without stream-K, which Marlin does in fp32.
+# So do the slices of Humming's stream-K, which Marlin adds up in fp32.
+_NARROW = ("Exllama", "AutoAWQLinearMethod", "FLASHINFER$", "(Batched)?Humming")
 _ORDER = ("marlin", "humming", "tritonw4a16", "exllama")
 _chip = partial(Chip, narrow_kernels=_NARROW, gemm_order=_ORDER)
 
@@ -18,8 +18,7 @@ CHIPS = (
         bfloat16=False,
         narrow_kernels=(*_NARROW, "(Batched)?Marlin(?!NvFp4)"),
         # Triton uses no tensor cores here.
-        gemm_order=("humming", "tritonw4a16|^triton$", "marlin", "exllama"),
-        lacks=("MXFP4",),
+        gemm_order=("humming", "tritonw4a16|^triton$", "marlin(?!nvfp4)", "exllama"),
         stock_head_size=256,
     ),
     _chip("sm_80", architectures="sm_80", cards="A100, A30"),

@@ -23,7 +23,7 @@ class CudaPluginPlatform(GpuPlatform, CudaPlatform):
     )
     stock_fp32_gemms = (
         *GpuPlatform.stock_fp32_gemms,
-        "(Batched)?(Marlin|Humming)",
+        "(Batched)?Marlin",
         "Machete",
         "Cutlass(W4A8|Int8|Fp8Block)",
     )
@@ -32,29 +32,27 @@ class CudaPluginPlatform(GpuPlatform, CudaPlatform):
     def chip(cls) -> Chip:
         capability = cls.get_device_capability()
         chip = find_chip(f"sm_{capability.to_int() if capability else 0}")
-        switches = {
-            "(Batched)?Humming": envs.VLLM_HUMMING_USE_F16_ACCUM,
-            "Marlin.*LinearKernel": envs.VLLM_MARLIN_USE_ATOMIC_ADD,
-        }
-        by_request = [pattern for pattern, is_on in switches.items() if is_on]
-        return replace(chip, narrow_kernels=(*chip.narrow_kernels, *by_request))
+        if envs.VLLM_MARLIN_USE_ATOMIC_ADD:
+            narrow = (*chip.narrow_kernels, "Marlin.*LinearKernel")
+            return replace(chip, narrow_kernels=narrow)
+        return chip
 
     @classmethod
-    def why_not_stock_experts(cls, group_size: int) -> str | None:
+    def sums_in_fp32(cls, kernel: str) -> bool | None:
+        if "Humming" in kernel:  # whose stream-K we turn off
+            return not envs.VLLM_HUMMING_USE_F16_ACCUM
+        return super().sums_in_fp32(kernel)
+
+    @classmethod
+    def has_only_narrow_experts(cls, group_size: int) -> bool:
         # Of vLLM's other expert kernels only Humming reads every layout, in groups.
         has_other = has_humming() and group_size != -1
-        is_narrow = cls.chip().is_narrow("MarlinExperts") and not has_other
-        return "Marlin sums in 16 bits here" if is_narrow else None
+        return cls.chip().is_narrow("MarlinExperts") and not has_other
 
     @classmethod
-    def why_not_stock_floats(cls, encoding: str) -> str | None:
-        if (
-            encoding == "fp8"
-            and cls.chip().is_narrow("MarlinFp8")
-            and not has_humming()
-        ):
-            return "Marlin sums in 16 bits here"
-        return super().why_not_stock_floats(encoding)
+    def has_only_narrow_floats(cls, encoding: str) -> bool:
+        is_marlin_narrow = cls.chip().is_narrow("MarlinFp8")
+        return encoding == "fp8" and is_marlin_narrow and not has_humming()
 
     @classmethod
     def close_gemm_holes(cls, vllm_config: "VllmConfig") -> None:

@@ -70,8 +70,6 @@ class Chip:
     """Patterns for vLLM's matmuls and attention that keep 16-bit sums on them."""
     gemm_order: tuple[str, ...] = ()
     """Patterns for some of vLLM's quantized kernels, the fastest safe one first."""
-    lacks: tuple[str, ...] = ()
-    """Encodings of small floats that vLLM refuses on them, or only emulates."""
     stock_head_size: int | None = None
     """The largest for which vLLM's Triton attention fits their shared memory."""
 

@@ -23,6 +23,7 @@ class Host:
     is_ours = False
     has_stock_gemms = False
     """Whether vLLM's own kernels run the quantized formats that we register."""
+    stock_gemms_take_float32 = False
 
     @classmethod
     def hardware(cls) -> Hardware:

@@ -1,4 +1,4 @@
-"""A layer's kernel is chosen once, at load. The record says which, and why."""
+"""A layer's kernel is chosen once, at load. The log says which, and why."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -20,9 +20,8 @@ class Choice:
     """A layer of ours holds it as `choice`."""
 
     kernel: str
-    why: str
-    is_checked: bool = False
-    """Whether the kernel matched its reference on this device."""
+    alternatives: tuple[str, ...] = ()
+    """Other kernels of ours that would take the layer."""
 
 
 def choose(
@@ -61,14 +60,18 @@ def choose_declared(
         return lambda name: ask(kernels[name].load())
 
     choice = choose(job, kernels, by_name(objection), by_name(check), why)
-    return choice, kernels[choice.kernel].load()
+    names = list(kernels)
+    passed_over = names[: names.index(choice.kernel) + 1]
+    others = [k for k in declared if k.name not in passed_over]
+    alternatives = tuple(k.name for k in others if not objection(k.load()))
+    return Choice(choice.kernel, alternatives), kernels[choice.kernel].load()
 
 
 @cache  # once, not once for each layer
 def log_choice(job: str, name: str, why: str, is_checked: bool = False) -> Choice:
     proof = f" {name} matches its reference on this device." * is_checked
     logger.info("Using %s for %s: %s.%s", name, job, why, proof)
-    return Choice(name, why, is_checked)
+    return Choice(name)
 
 
 def choice_of(layer: Any) -> Choice:
@@ -78,9 +81,9 @@ def choice_of(layer: Any) -> Choice:
     if choice := getattr(holder, "choice", None):
         return choice
     if hasattr(layer, "attn_backend"):
-        return Choice(layer.attn_backend.get_name(), "vLLM's choice")
+        return Choice(layer.attn_backend.get_name())
     method = getattr(layer, "quant_method", layer)
-    return Choice(type(getattr(method, "kernel", method)).__name__, "vLLM's choice")
+    return Choice(type(getattr(method, "kernel", method)).__name__)
 
 
 def check_gemm_name(hardware: Hardware, name: str | None) -> None:

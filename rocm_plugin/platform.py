@@ -7,6 +7,7 @@ from platform_plugins.hardware import Chip, find_chip
 
 
 class RocmPluginPlatform(GpuPlatform, RocmPlatform):
+    stock_gemms_take_float32 = True
     stock_fp32_attention = ("TRITON_ATTN", "TRITON_MLA", "ROCM_ATTN", "ROCM_RDNA_ATTN")
     stock_fp32_gemms = (*GpuPlatform.stock_fp32_gemms, "RDNA", "TorchW8A16")
 

@@ -8,10 +8,23 @@ from statistics import fmean
 
 from platform_plugins.checks.asks import Answer, Check, Generate, Score, Tokens
 
-DECODED, CONTINUED = 20, 8
-_CUE, _SHAKEN = 12, 3
-COMPARED = DECODED + _CUE + CONTINUED
-ADDED = COMPARED + _SHAKEN + 1
+
+@dataclass(frozen=True)
+class Size:
+    """A trial's tokens after its prompt, in their order."""
+
+    decoded: int
+    quoted: int
+    continued: int
+
+    @property
+    def compared(self) -> int:
+        return self.decoded + self.quoted + self.continued
+
+
+FULL, BRIEF = Size(20, 12, 8), Size(3, 2, 2)
+_SHAKEN = 3
+ADDED = FULL.compared + _SHAKEN + 1
 """The most that a trial adds to its prompt."""
 REPEATS, _TRIES = 3, 5
 _TIMES_NOISE = 5
@@ -68,16 +81,18 @@ class Standard:
     """False where the server is free to choose a token that is not the likeliest."""
 
 
-def trial(prompts: Sequence[Tokens], standard: Standard) -> Check[Trial]:
+def trial(
+    prompts: Sequence[Tokens], standard: Standard, size: Size = FULL
+) -> Check[Trial]:
     """The prompts are decoded together and scored alone. Returns the worst.
 
     The first also goes on alone, from its cached prefix.
     """
     salt = uuid.uuid4().hex
-    answers = yield [Generate(prompt, DECODED, salt) for prompt in prompts]
+    answers = yield [Generate(prompt, size.decoded, salt) for prompt in prompts]
     # Left alone, a model may go round in circles, for which it needs no earlier block.
-    cue = prompts[0][len(prompts[0]) * 3 // 8 :][:_CUE]
-    return (yield from follow_up(prompts, answers, salt, standard, cue))
+    cue = prompts[0][len(prompts[0]) * 3 // 8 :][: size.quoted]
+    return (yield from follow_up(prompts, answers, salt, standard, cue, size))
 
 
 def follow_up(
@@ -86,6 +101,7 @@ def follow_up(
     salt: str | None,
     standard: Standard,
     cue: Tokens = (),
+    size: Size = FULL,
 ) -> Check[Trial]:
     """The rest of a trial, for greedy answers that were given earlier.
 
@@ -94,7 +110,7 @@ def follow_up(
     if failure := _failure(answers):
         return Trial(len(prompts[0]), failure=failure)
     text = prompts[0] + answers[0].tokens + cue
-    (sequel,) = yield [Generate(text, CONTINUED, salt)]
+    (sequel,) = yield [Generate(text, size.continued, salt)]
     trials = []
     for prompt, answer in zip(prompts, answers, strict=True):
         trials.append((yield from _compare(prompt, answer, cue, sequel, standard)))

@@ -88,8 +88,9 @@ class ApiPart(Part):
 class SchedulerPart(Part):
     """`owner.fail_request(request, cause, message)` ends a request with an error."""
 
-    def limit_tokens(self, budget: int) -> int:
-        return budget
+    def runs_uncompiled(self) -> bool:
+        """Whether the next step may. It then gets fewer tokens, to fit in memory."""
+        return False
 
     def order(self, step: Any, orders: Mail) -> None:
         """Adds orders to a step that has just been scheduled."""

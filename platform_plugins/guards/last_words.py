@@ -7,7 +7,7 @@ import json
 import os
 import tempfile
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ _FILE = "PLATFORM_PLUGINS_LAST_WORDS"
 
 
 class StartupError(RuntimeError):
-    def __init__(self, message: str, details: Sequence[Any] = ()) -> None:
+    def __init__(self, message: str, details: dict[str, Any] | None = None) -> None:
         super().__init__(message)
         self.details = details
         """JSON, which reaches the front end with the message."""
@@ -51,9 +51,9 @@ def keeping_last_words() -> Iterator[None]:
         yield
     except Exception as error:
         # The first rank's stay. Either way, the error itself goes on to the log.
-        words = [f"{type(error).__name__}: {error}", []]
+        words: list[Any] = [f"{type(error).__name__}: {error}", None]
         if isinstance(error, StartupError):
-            words = [str(error), list(error.details)]
+            words = [str(error), error.details]
         with suppress(OSError), open(os.environ.get(_FILE, ""), "x") as file:
             json.dump(words, file)
         raise

@@ -8,6 +8,7 @@ from typing import Any
 from platform_plugins import reliance
 from platform_plugins.guards import GUARDS
 from platform_plugins.guards.base import Guard, Metric
+from platform_plugins.guards.clock import Clock
 from platform_plugins.options import Options, options_of
 
 ROLES = ("api", "scheduler", "worker")
@@ -18,6 +19,7 @@ class Team:
         self, role: str, config: Any, owner: Any, obstacles: Mapping[str, str] = {}
     ) -> None:
         self.config, self.options = config, options_of(config)
+        self.clock = Clock(config)
         self.counts: Counter[str] = Counter()
         """Those that have not been sent on yet."""
         # Only a worker may import every role's modules, so it has the last word.
@@ -29,6 +31,13 @@ class Team:
 
     def count(self, metric: Metric, cause: str | None = None, amount: int = 1) -> None:
         self.counts[metric.key(cause)] += amount
+
+    def count_for(
+        self, request: Any, metric: Metric, cause: str | None = None, amount: int = 1
+    ) -> None:
+        """Alerts watch these counters, so only a client's request counts."""
+        if not getattr(request, "is_guards_own", False):
+            self.count(metric, cause, amount)
 
     def take_counts(self) -> Counter[str]:
         counts, self.counts = self.counts, Counter()

@@ -1,5 +1,6 @@
 """auto-round's checkpoints, which hold GPTQ's or AWQ's tensors. vLLM calls it inc."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,9 +18,10 @@ from platform_plugins.quantization.format import CheckpointError
 from platform_plugins.quantization.gptq import GptqFormat
 from platform_plugins.quantization.integers import IntegerFormat
 from platform_plugins.quantization.stock import (
+    choose_method,
+    demands_fp32_sums,
     packed_method,
     refuse_reordered,
-    why_not_stock,
 )
 
 
@@ -54,10 +56,11 @@ class AutoRoundConfig(INCConfig):
             return super().get_quant_method(layer, prefix)
         if weight_format := self._format(settings):
             refuse_reordered(prefix)
-            why = why_not_stock(layer, weight_format) or self._unread(weight_format)
-            if why:
+            if why := self._why_ours(weight_format):
                 return packed_method(layer, [weight_format], why)
-        elif not host().has_stock_gemms:
+            stock = partial(super().get_quant_method, layer, prefix)
+            return choose_method(layer, [weight_format], stock)
+        if not host().has_stock_gemms:
             raise CheckpointError(
                 f"Cannot serve {prefix} on {host().hardware().name}: it has "
                 f"{settings.bits} bits of {settings.data_type}, packed as "
@@ -77,10 +80,11 @@ class AutoRoundConfig(INCConfig):
             zeros_are_one_low=self.zeros_are_one_low,
         )
 
-    def _unread(self, weight_format: IntegerFormat) -> str | None:
+    def _why_ours(self, weight_format: IntegerFormat) -> str | None:
         is_gptq = isinstance(weight_format, GptqFormat)
         if is_gptq and not weight_format.symmetric:
             return "vLLM does not read its zero points"
-        if weight_format.group_size not in MARLIN_SUPPORTED_GROUP_SIZES:
+        is_odd = weight_format.group_size not in MARLIN_SUPPORTED_GROUP_SIZES
+        if is_odd and demands_fp32_sums():
             return "vLLM refuses such groups, or sums them in 16 bits"
         return None

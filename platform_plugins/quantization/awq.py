@@ -1,6 +1,7 @@
 """AWQ checkpoints in the GEMM layout."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.quantization.auto_awq import (
     AutoAWQConfig,
+    AutoAWQLinearMethod,
     AutoAWQMarlinLinearMethod,
 )
 from vllm.model_executor.layers.quantization.utils.marlin_utils import (
@@ -18,11 +20,14 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from platform_plugins.kernels.quantized.weight import PackedWeight
 from platform_plugins.quantization.integers import IntegerFormat
+from platform_plugins.quantization.settings import readable
 from platform_plugins.quantization.stock import (
-    closing_holes,
+    choose_method,
+    demands_fp32_sums,
     packed_method,
     refuse_reordered,
-    why_not_stock,
+    stock_sums_in_fp32,
+    wants_fp32_sums,
 )
 
 # Where a word keeps each of its eight output channels.
@@ -50,6 +55,12 @@ class AwqFormat(IntegerFormat):
 
 class AwqConfig(AutoAWQConfig):
     @classmethod
+    def from_config(cls, config: dict[str, Any]) -> AutoAWQConfig:
+        if (settings := readable(config, "awq")) is None:
+            return AutoAWQConfig.from_config(config)
+        return super().from_config(settings)
+
+    @classmethod
     def get_supported_act_dtypes(cls) -> list[torch.dtype]:
         return [torch.float16, torch.bfloat16, torch.float32]
 
@@ -58,18 +69,32 @@ class AwqConfig(AutoAWQConfig):
             return super().get_quant_method(layer, prefix)
         refuse_reordered(prefix)
         weight_format = AwqFormat(self.weight_bits, self.group_size)
-        if why := why_not_stock(layer, weight_format):
+        stock = partial(self._vllms_method, layer, prefix, weight_format)
+        if (
+            demands_fp32_sums()
+            and not isinstance(layer, RoutedExperts)
+            and not self._fits_integer_kernels()
+        ):
+            why = "vLLM's kernel for these settings sums in 16 bits"
             return packed_method(layer, [weight_format], why)
-        if not isinstance(layer, RoutedExperts) and closing_holes():
-            if not check_marlin_supported(
-                self.quant_type, self.group_size, self.zero_point
-            ):
-                why = "vLLM's kernel for these settings sums in 16 bits"
-                return packed_method(layer, [weight_format], why)
-            # Despite its name, it runs whichever kernel vLLM ranks first. vLLM's own
-            # fallback, and its only path on ROCm, keeps partial sums in 16 bits.
+        return choose_method(layer, [weight_format], stock)
+
+    def _vllms_method(self, layer: Any, prefix: str, weight_format: AwqFormat) -> Any:
+        method = super().get_quant_method(layer, prefix)
+        # vLLM's fallback, and on 0.35 its only path on ROCm, sums in 16 bits.
+        if not (isinstance(method, AutoAWQLinearMethod) and wants_fp32_sums()):
+            return method
+        if isinstance(layer, LinearBase):
+            has_other = stock_sums_in_fp32(layer, weight_format)
+        else:  # a head has no sizes yet
+            has_other = demands_fp32_sums()
+        if has_other and self._fits_integer_kernels():
+            # Despite its name, it runs whichever kernel vLLM ranks first.
             return AutoAWQMarlinLinearMethod(self)
-        return super().get_quant_method(layer, prefix)
+        return method
+
+    def _fits_integer_kernels(self) -> bool:
+        return check_marlin_supported(self.quant_type, self.group_size, self.zero_point)
 
     def _is_quantized(self, layer: torch.nn.Module, prefix: str) -> bool:
         is_head = isinstance(layer, ParallelLMHead) and self.lm_head_quantized

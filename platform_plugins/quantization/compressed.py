@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -27,9 +28,9 @@ from platform_plugins.quantization.integers import IntegerFormat
 from platform_plugins.quantization.mxfp4 import Mxfp4Format
 from platform_plugins.quantization.small_floats import SmallFloatFormat
 from platform_plugins.quantization.stock import (
+    choose_method,
     packed_method,
     refuse_reordered,
-    why_not_stock,
 )
 
 
@@ -132,12 +133,12 @@ class CompressedConfig(compressed_tensors.CompressedTensorsConfig):
         weight_format = self._format(scheme)
         if not scheme["weights"].symmetric:
             refuse_reordered(prefix)
-        why: str | None = "vLLM does not read act-order"
-        if not getattr(weight_format, "act_order", False):
-            why = why_not_stock(layer, weight_format)
-        if why is None:
-            return super().get_quant_method(layer, prefix)
-        return packed_method(layer, [weight_format], why)
+        if getattr(weight_format, "act_order", False):
+            return packed_method(layer, [weight_format], "vLLM does not read act-order")
+        stock = partial(super().get_quant_method, layer, prefix)
+        # This is the one format that vLLM starts in float32.
+        takes_float32 = host().stock_gemms_take_float32
+        return choose_method(layer, [weight_format], stock, takes_float32)
 
     def _format(self, scheme: Mapping[str, Any]) -> CompressedFormat | SmallFloatFormat:
         weights = scheme["weights"]

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.quantization import fp8
 from vllm.model_executor.layers.quantization.utils.quant_utils import is_layer_skipped
 
+from platform_plugins.host import host
 from platform_plugins.kernels.quantized.weight import FP8, PackedWeight
 from platform_plugins.quantization.format import expect
 from platform_plugins.quantization.small_floats import (
@@ -18,11 +20,7 @@ from platform_plugins.quantization.small_floats import (
     one_for_each_row,
     with_nans_of,
 )
-from platform_plugins.quantization.stock import (
-    packed_method,
-    unquantized_method,
-    why_not_stock,
-)
+from platform_plugins.quantization.stock import choose_method, unquantized_method
 
 _SCALES = (torch.float32, torch.bfloat16, torch.float16, torch.float8_e8m0fnu)
 
@@ -70,9 +68,10 @@ class Fp8Config(fp8.Fp8Config):
         is_experts = isinstance(layer, RoutedExperts)
         weight_format = Fp8Format(tuple(self.weight_block_size or ()))
         is_read = isinstance(layer, LinearBase) or (is_experts and not self.store_dtype)
-        if not (is_read and (why := why_not_stock(layer, weight_format))):
-            return super().get_quant_method(layer, prefix)
+        stock = partial(super().get_quant_method, layer, prefix)
+        if not is_read:
+            return stock()
         fused, mode = self.packed_modules_mapping, self.ignored_layers_match_mode
         if is_layer_skipped(prefix, self.ignored_layers, fused, match_mode=mode):
-            return unquantized_method(layer)
-        return packed_method(layer, [weight_format], why)
+            return stock() if host().has_stock_gemms else unquantized_method(layer)
+        return choose_method(layer, [weight_format], stock)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -16,11 +16,7 @@ from platform_plugins.mixing import Stock, patch
 from platform_plugins.quantization import gguf
 from platform_plugins.quantization.experts import DOWN, GATE, UP, PackedExpertsMethod
 from platform_plugins.quantization.mxfp4 import Mxfp4Format
-from platform_plugins.quantization.stock import (
-    asks_for_ours,
-    packed_method,
-    why_not_stock,
-)
+from platform_plugins.quantization.stock import choose_method, packed_method
 
 Weights = Iterable[tuple[str, torch.Tensor]]
 
@@ -39,19 +35,14 @@ class GptOssConfig(GptOssMxfp4Config):
         return [torch.bfloat16, torch.float16, torch.float32]
 
     def get_quant_method(self, layer: Any, prefix: str) -> Any:
-        if isinstance(layer, RoutedExperts) and (why := _why_ours(layer)):
+        stock = partial(super().get_quant_method, layer, prefix)
+        if not isinstance(layer, RoutedExperts):
+            return stock()
+        dtype = get_current_vllm_config().model_config.dtype
+        if host().has_stock_gemms and dtype != torch.bfloat16:
+            why = "vLLM's kernels for MXFP4 experts need bfloat16"
             return packed_method(layer, [Mxfp4Format()], why)
-        return super().get_quant_method(layer, prefix)
-
-
-def _why_ours(layer: Any) -> str | None:
-    if host().has_stock_gemms:
-        if get_current_vllm_config().model_config.dtype != torch.bfloat16:
-            return "vLLM's kernels for MXFP4 experts need bfloat16"
-        # It has Triton kernels for these experts where it lacks the dense ones.
-        if host().chip().bfloat16 and not asks_for_ours():
-            return None
-    return why_not_stock(layer, Mxfp4Format())
+        return choose_method(layer, [Mxfp4Format()], stock)
 
 
 @cache

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -24,12 +25,12 @@ from platform_plugins.quantization.format import (
     WeightFormat,
 )
 from platform_plugins.quantization.integers import IntegerFormat
-from platform_plugins.quantization.settings import normalize
+from platform_plugins.quantization.settings import readable
 from platform_plugins.quantization.stock import (
+    choose_method,
     packed_method,
     refuse_reordered,
     unquantized_method,
-    why_not_stock,
 )
 
 
@@ -78,9 +79,10 @@ class GptqConfig(AutoGPTQConfig):
     """Whether any module has act-order or zero points. Then we serve them all."""
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "GptqConfig":
-        # Settings in a nested config, or from --hf-overrides, have not been read yet.
-        config = normalize({"quant_method": "gptq", **config}, "the config") or config
+    def from_config(cls, config: dict[str, Any]) -> AutoGPTQConfig:
+        if (settings := readable(config, "gptq")) is None:
+            return AutoGPTQConfig.from_config(config)
+        config = settings
         rules: dict[str, dict[str, Any]] = config.get("dynamic") or {}
         formats = [_format(config), *(_format(config | r) for r in rules.values())]
         beyond_vllm = any(f.act_order or not f.symmetric for f in formats)
@@ -114,19 +116,16 @@ class GptqConfig(AutoGPTQConfig):
             return None
 
         formats = [self._format_of(layer, prefix, module) for module in modules]
-        quantized = [f for f in formats if isinstance(f, GptqFormat)]
-        if not quantized:
+        if not any(isinstance(f, GptqFormat) for f in formats):
             return unquantized_method(layer)
         refuse_reordered(prefix)
-        why: str | None
         if self.beyond_vllm:
             why = "vLLM does not read GPTQ with act-order or zero points"
         elif any(f != self._format_of(layer, prefix, prefix) for f in formats):
             why = "vLLM applies `dynamic` rules only to a fused layer as a whole"
         else:
-            why = why_not_stock(layer, quantized[0])
-        if why is None:
-            return super().get_quant_method(layer, prefix)
+            stock = partial(super().get_quant_method, layer, prefix)
+            return choose_method(layer, formats, stock)
         return packed_method(layer, formats, why)
 
     def _format_of(self, layer: Any, prefix: str, module: str) -> WeightFormat:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from platform_plugins.quantization.small_floats import (
     one_for_each_row,
     with_nans_of,
 )
-from platform_plugins.quantization.stock import packed_method, why_not_stock
+from platform_plugins.quantization.stock import choose_method
 
 # ModelOpt before 0.39 does not list these, and vLLM leaves them unquantized.
 _ENCODERS = ("vision_tower", "vision_model", "vit_large_projector")
@@ -55,11 +56,11 @@ class ModelOptConfig(ModelOptNvFp4Config):
         return [*super().get_supported_act_dtypes(), torch.float32]
 
     def get_quant_method(self, layer: Any, prefix: str) -> Any:
+        stock = partial(super().get_quant_method, layer, prefix)
         if (
             isinstance(layer, LinearBase | ParallelLMHead | RoutedExperts)
             and not self.is_layer_excluded(prefix)
             and not any(name in prefix for name in _ENCODERS)
-            and (why := why_not_stock(layer, MODELOPT))
         ):
-            return packed_method(layer, [MODELOPT], why)
-        return super().get_quant_method(layer, prefix)
+            return choose_method(layer, [MODELOPT], stock)
+        return stock()

@@ -1,32 +1,65 @@
-"""Reorders vLLM's own quantized kernels, so that it takes one that sums in fp32.
+"""Moves vLLM's kernels that sum in fp32 ahead of those that sum in 16 bits.
 
-None is removed: a format may have no other kernel. These are patches because vLLM can
-be told only to disable a linear kernel, or to use one backend for all experts.
+None is removed: a format may have no other kernel. This is a patch because vLLM can be
+told only to disable a linear kernel, or to use one backend for all experts.
 """
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import Enum
 from functools import cache
-from typing import Any
 
+from vllm.model_executor.layers.quantization.utils.humming import priority
 from vllm.triton_utils.dispatcher import register_kernels
 
 from platform_plugins.hardware import Chip
 
+Candidate = type | Enum
+"""A linear kernel's class, or a backend for experts."""
+
+_vllms_order = priority.prioritize_humming
+_ranks_experts = False
+
 
 @cache
-def rank_stock_gemms(chip: Chip) -> None:
-    def place(kernel: Any) -> int | None:
-        name = (kernel.name if isinstance(kernel, Enum) else kernel.__name__).lower()
-        found = (i for i, p in enumerate(chip.gemm_order) if re.search(p, name))
-        return next(found, None)
-
-    def ranked(kernels: list[Any], *_: Any) -> list[Any]:
-        """Those that the chip names trade places. The rest stay where they are."""
-        named = [kernel for kernel in kernels if place(kernel) is not None]
-        in_order = iter(sorted(named, key=lambda kernel: place(kernel) or 0))
-        return [next(in_order) if kernel in named else kernel for kernel in kernels]
+def rank_stock_gemms(chip: Chip, with_experts: bool) -> None:
+    def ranked(kernels: list[Candidate], *args: int | None) -> list[Candidate]:
+        kernels = _vllms_order(kernels, *args)
+        are_experts = any(isinstance(kernel, Enum) for kernel in kernels)
+        if are_experts and not (with_experts or _ranks_experts):
+            return kernels
+        return _with_safe_ones_first(kernels, chip.gemm_order)
 
     # Every list of linear and expert kernels passes through this function.
-    module = "vllm.model_executor.layers.quantization.utils.humming.priority"
-    register_kernels({f"{module}.prioritize_humming": ranked})
+    register_kernels({f"{priority.__name__}.prioritize_humming": ranked})
+
+
+@contextmanager
+def ranking_experts() -> Iterator[None]:
+    global _ranks_experts
+    _ranks_experts = True
+    try:
+        yield
+    finally:
+        _ranks_experts = False
+
+
+def _with_safe_ones_first(
+    kernels: list[Candidate], order: tuple[str, ...]
+) -> list[Candidate]:
+    """Each that `order` names goes just before any that it names later."""
+    places = {}
+    for kernel in kernels:
+        name = (kernel.name if isinstance(kernel, Enum) else kernel.__name__).lower()
+        if found := [i for i, pattern in enumerate(order) if re.search(pattern, name)]:
+            places[kernel] = found[0]
+    ranked: list[Candidate] = []
+    for kernel in kernels:
+        worse = [
+            index
+            for index, earlier in enumerate(ranked)
+            if kernel in places and places.get(earlier, -1) > places[kernel]
+        ]
+        ranked.insert(worse[0] if worse else len(ranked), kernel)
+    return ranked

@@ -14,6 +14,7 @@ from vllm.transformers_utils.repo_utils import file_or_path_exists, get_hf_file_
 from platform_plugins import reliance
 from platform_plugins.host import host
 from platform_plugins.quantization import gguf
+from platform_plugins.quantization.errors import CheckpointError
 from platform_plugins.quantization.files import refuse_damaged_files
 from platform_plugins.quantization.gguf.registration import (
     prepare_gguf_worker,
@@ -21,9 +22,10 @@ from platform_plugins.quantization.gguf.registration import (
 )
 from platform_plugins.quantization.settings import (
     SETTINGS_FILES,
-    normalize,
     parse_settings,
+    respell,
 )
+from platform_plugins.refusals import refuse
 
 _CONFIGS = {
     **dict.fromkeys(("awq", "auto_awq", "awq_marlin"), "awq:AwqConfig"),
@@ -90,11 +92,15 @@ class SettingsParser(hf_configs.HFConfigParser):
         fields, config = super().parse(
             model, trust_remote_code, revision, *args, **kwargs
         )
-        if settings := fields.get("quantization_config"):
-            fields["quantization_config"] = (
-                normalize(settings, "config.json") or settings
-            )
-        elif settings := _settings_beside(model, revision):
+        settings = fields.get("quantization_config")
+        try:
+            if settings:
+                settings = respell(settings, "config.json") or settings
+            else:
+                settings = _settings_beside(model, revision)
+        except CheckpointError as error:
+            refuse(error, vllm_accepts=host().has_stock_gemms)
+        if settings:
             fields["quantization_config"] = settings
         if (
             settings
@@ -110,7 +116,7 @@ def _settings_beside(model: str | Path, revision: str | None) -> dict[str, Any] 
     for name in SETTINGS_FILES:
         if file_or_path_exists(model, name, revision):
             data = get_hf_file_bytes(name, model, revision)
-            return normalize(parse_settings(data, name), name)
+            return respell(parse_settings(data, name), name)
     return None
 
 

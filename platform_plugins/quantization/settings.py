@@ -6,7 +6,9 @@ from typing import Any
 
 import regex
 
+from platform_plugins.host import host
 from platform_plugins.quantization.errors import CheckpointError
+from platform_plugins.refusals import refuse
 
 SETTINGS_FILES = ("quantize_config.json", "quant_config.json")
 
@@ -39,8 +41,27 @@ def parse_settings(data: bytes, source: str) -> dict[str, Any]:
     return settings
 
 
+def readable(config: Mapping[str, Any], method: str) -> dict[str, Any] | None:
+    """The checked settings, or None if only vLLM's own kernels can take them."""
+    try:
+        return normalize({"quant_method": method, **config}, "the quantization_config")
+    except CheckpointError as error:
+        refuse(error, vllm_accepts=host().has_stock_gemms)
+        return None
+
+
 def normalize(settings: Mapping[str, Any], source: str) -> dict[str, Any] | None:
     """The same settings, checked, or None if they are neither AWQ's nor GPTQ's."""
+    if clean := respell(settings, source):
+        _check(clean, source)
+        for pattern, rule in (clean.get("dynamic") or {}).items():
+            _check_pattern(pattern, source)
+            _check(clean | rule, f"the dynamic rule {pattern!r} of {source}")
+    return clean
+
+
+def respell(settings: Mapping[str, Any], source: str) -> dict[str, Any] | None:
+    """The same, but it lets through what we cannot serve: another method may."""
     names = {_SYNONYMS.get(key, key) for key in settings}
     method = settings.get("quant_method")
     if not method and "bits" in names:
@@ -49,13 +70,12 @@ def normalize(settings: Mapping[str, Any], source: str) -> dict[str, Any] | None
     if method not in _DEFAULTS:
         return None
 
-    given = _respell(settings, source)
+    given = _respell_fields(settings, source)
     # Newer writers say `format`, and leave the older key at its default.
     layout = "version" if method == "awq" else "checkpoint_format"
     if "format" in given and (layout not in given or given["format"] == "gptq_v2"):
         given[layout] = given["format"]
     clean: dict[str, Any] = _DEFAULTS[method] | given | {"quant_method": method}
-    _check(clean, source)
     if rules := clean.get("dynamic"):
         if not isinstance(rules, Mapping) or not all(
             isinstance(rule or {}, Mapping) for rule in rules.values()
@@ -65,15 +85,12 @@ def normalize(settings: Mapping[str, Any], source: str) -> dict[str, Any] | None
                 "to objects of settings would work."
             )
         clean["dynamic"] = {
-            p: _respell(rule or {}, source) for p, rule in rules.items()
+            p: _respell_fields(rule or {}, source) for p, rule in rules.items()
         }
-        for pattern, rule in clean["dynamic"].items():
-            _check_pattern(pattern, source)
-            _check(clean | rule, f"the dynamic rule {pattern!r} of {source}")
     return clean
 
 
-def _respell(settings: Mapping[str, Any], source: str) -> dict[str, Any]:
+def _respell_fields(settings: Mapping[str, Any], source: str) -> dict[str, Any]:
     clean: dict[str, Any] = {}
     for key, value in settings.items():
         if value is None:

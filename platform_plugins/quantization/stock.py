@@ -1,9 +1,11 @@
 """Decides whether one of vLLM's own kernels serves a quantized layer, or ours does.
 
-vLLM's keeps the layer whenever it can read the format and sums in fp32.
+vLLM's keeps every layer that it can serve. Ours take what it refuses or would misread,
+and what the user's options ask for.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,6 +22,7 @@ from vllm.scalar_type import scalar_types
 
 from platform_plugins.host import host
 from platform_plugins.kernel_choice import log_choice
+from platform_plugins.kernels.quantized.weight import NVFP4
 from platform_plugins.options import options_of
 from platform_plugins.quantization.embedding import PackedEmbeddingMethod
 from platform_plugins.quantization.experts import (
@@ -32,58 +35,131 @@ from platform_plugins.quantization.experts import (
 from platform_plugins.quantization.format import CheckpointError, WeightFormat
 from platform_plugins.quantization.integers import IntegerFormat
 from platform_plugins.quantization.linear import PackedLinearMethod
+from platform_plugins.quantization.ranking import ranking_experts
 from platform_plugins.quantization.small_floats import SmallFloatFormat
+from platform_plugins.refusals import refuse
+
+Format = IntegerFormat | SmallFloatFormat
 
 
-def closing_holes() -> bool:
-    """False where the user wants vLLM's choice as it is, 16-bit sums and all."""
+def choose_method(
+    layer: Any,
+    formats: Sequence[WeightFormat],
+    vllms_method: Callable[[], Any],
+    takes_float32: bool = False,
+) -> Any:
+    """For a layer in a format that both read. `formats` is as for `packed_method`."""
+    weight_format = next(f for f in formats if isinstance(f, Format))
+    ours = partial(packed_method, layer, formats)
+    if why := _why_ours(layer, weight_format, takes_float32):
+        return ours(why)
+    can_stand_in = layer.can_be_packed = _can_stand_in(layer, weight_format)
+    try:
+        method = vllms_method()
+    except (ValueError, RuntimeError) as refusal:
+        if not can_stand_in or isinstance(refusal, torch.OutOfMemoryError):
+            raise
+        return ours(_why_refused(refusal))
+    if isinstance(layer, RoutedExperts):
+        return _with_fp32_sums(method, weight_format, vllms_method)
+    if can_stand_in and method is not None:
+        _stand_by(method, ours)
+    return method
+
+
+def wants_fp32_sums() -> bool:
     reductions = host().reductions(get_current_vllm_config())
     return "gemm" in reductions and not vllm.envs.VLLM_BATCH_INVARIANT
 
 
-def asks_for_ours() -> bool:
-    requested = options_of(get_current_vllm_config()).gemm_kernel
-    return requested in [kernel.name for kernel in host().hardware().quantized_gemms]
+def demands_fp32_sums() -> bool:
+    """Only for a user who names `gemm` do ours replace a kernel that could serve."""
+    asked = host().reductions(get_current_vllm_config()).asked
+    return "gemm" in asked and wants_fp32_sums()
 
 
-def why_not_stock(
-    layer: Any, weight_format: IntegerFormat | SmallFloatFormat
-) -> str | None:
+def stock_sums_in_fp32(layer: LinearBase, weight_format: IntegerFormat) -> bool:
+    """Whether vLLM has an integer kernel for the layer, not known to sum in 16 bits."""
+    try:
+        kernel = choose_mp_linear_kernel(_describe_layer(layer, weight_format))
+    except ValueError:
+        return False
+    return host().sums_in_fp32(kernel.__name__) is not False
+
+
+def _why_ours(layer: Any, weight_format: Format, takes_float32: bool) -> str | None:
     config = get_current_vllm_config()
     if not host().has_stock_gemms:
         return "vLLM has no kernels for this hardware"
-    if asks_for_ours():
+    our_kernels = [kernel.name for kernel in host().hardware().quantized_gemms]
+    if options_of(config).gemm_kernel in our_kernels:
         return "--gemm-kernel asks for ours"
-    if config.model_config.dtype == torch.float32:
+    if config.model_config.dtype == torch.float32 and not takes_float32:
         return "vLLM's kernels do not take float32"
-    is_head = isinstance(layer, VocabParallelEmbedding)
-    if is_head and "logits" in host().reductions(config):
-        return "vLLM's kernels give no float32 logits"
-    if isinstance(weight_format, SmallFloatFormat):
-        # What our experts lack, or a flag asks for, may work in vLLM's emulation.
-        kernels = config.kernel_config
-        if isinstance(layer, RoutedExperts):
-            is_vllms = unsupported_features(layer) or kernels.moe_backend != "auto"
-        else:
-            is_vllms = kernels.linear_backend != "auto"
-        name = weight_format.encoding.name
-        return None if is_vllms else host().why_not_stock_floats(name)
-    if is_head or not closing_holes():  # a head has no sizes yet
+    if isinstance(layer, VocabParallelEmbedding):  # which has no sizes yet
+        wants_float32 = "logits" in host().reductions(config)
+        return "vLLM's kernels give no float32 logits" if wants_float32 else None
+    if not (demands_fp32_sums() and _can_stand_in(layer, weight_format)):
         return None
+    if isinstance(weight_format, SmallFloatFormat):
+        is_narrow = host().has_only_narrow_floats(weight_format.encoding.name)
+    elif isinstance(layer, RoutedExperts):
+        is_narrow = host().has_only_narrow_experts(weight_format.group_size)
+    else:
+        is_narrow = not stock_sums_in_fp32(layer, weight_format)
+    return "none of vLLM's kernels for them sums in fp32" if is_narrow else None
+
+
+def _can_stand_in(layer: Any, weight_format: Format) -> bool:
+    """If not, vLLM's own error stands. A backend that the user named must be used."""
+    kernels = get_current_vllm_config().kernel_config
     if isinstance(layer, RoutedExperts):
-        return host().why_not_stock_experts(weight_format.group_size)
-    try:
-        kernel = choose_mp_linear_kernel(describe_layer(layer, weight_format)).__name__
-    except ValueError:
-        return "none of vLLM's kernels takes this shape"
-    if host().chip().is_narrow(kernel):
-        return f"{kernel} sums in 16 bits here"
-    log_choice(
-        f"int{weight_format.bits} weights",
-        kernel,
-        "vLLM's best with no known 16-bit sums",
-    )
-    return None
+        return kernels.moe_backend == "auto" and not unsupported_features(layer)
+    return kernels.linear_backend == "auto" or isinstance(weight_format, IntegerFormat)
+
+
+def _stand_by(method: Any, ours: Callable[[str], Any]) -> None:
+    """A linear method looks for its kernel only as it creates the layer's weights."""
+
+    def create_weights(layer: Any, *args: Any, **kwargs: Any) -> None:
+        del method.create_weights
+        before = set(layer._parameters)
+        try:
+            method.create_weights(layer, *args, **kwargs)
+        except (ValueError, NotImplementedError) as refusal:
+            if layer.quant_method is not method:  # vLLM quantizes it anew
+                raise
+            for name in layer._parameters.keys() - before:
+                delattr(layer, name)
+            vars(layer).pop("scheme", None)  # where compressed-tensors keeps its own
+            layer.quant_method = ours(_why_refused(refusal))
+            layer.quant_method.create_weights(layer, *args, **kwargs)
+
+    method.create_weights = create_weights
+
+
+def _why_refused(refusal: Exception) -> str:
+    first_sentence = str(refusal).partition(". ")[0].rstrip(".")
+    return f"vLLM refuses them ({first_sentence})"
+
+
+def _with_fp32_sums(
+    method: Any, weight_format: Format, vllms_method: Callable[[], Any]
+) -> Any:
+    """Asks vLLM again for experts whose first kernel sums in 16 bits."""
+    first = getattr(getattr(method, "experts_cls", None), "__name__", "")
+    if not (wants_fp32_sums() and host().chip().is_narrow(first)):
+        return method
+    if isinstance(weight_format, SmallFloatFormat):
+        # Marlin sums NVFP4 in fp32 on every chip.
+        stays = weight_format.encoding == NVFP4
+    else:
+        # Humming accepts experts with no groups, and then fails to repack them.
+        stays = weight_format.group_size == -1
+    if stays and "Marlin" in first:
+        return method
+    with ranking_experts():
+        return vllms_method()
 
 
 def packed_method(layer: Any, formats: Sequence[WeightFormat], why: str) -> Any:
@@ -108,10 +184,11 @@ def refuse_reordered(prefix: str) -> None:
     layers = {"bloom": "query_key_value", "llama4_text": "qkv_proj"}
     name = layers.get(config.model_config.hf_text_config.model_type)
     if name and prefix.endswith(name):
-        raise CheckpointError(
+        error = CheckpointError(
             f"Cannot serve {prefix}: vLLM cannot reorder the rows of a packed {name}. "
             "Use a checkpoint that leaves attention unquantized."
         )
+        refuse(error, vllm_accepts=host().has_stock_gemms)
 
 
 def unquantized_method(layer: Any) -> Any:
@@ -119,7 +196,7 @@ def unquantized_method(layer: Any) -> Any:
     return UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None
 
 
-def describe_layer(layer: Any, weight_format: IntegerFormat) -> MPLinearLayerConfig:
+def _describe_layer(layer: Any, weight_format: IntegerFormat) -> MPLinearLayerConfig:
     types = {
         (4, True): scalar_types.uint4b8,
         (4, False): scalar_types.uint4,

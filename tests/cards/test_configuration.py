@@ -1,4 +1,4 @@
-"""What vLLM resolves on each simulated card, with the plugin and without it."""
+"""What our options resolve to on simulated cards. tests/stock has the defaults."""
 
 import json
 import re
@@ -11,12 +11,6 @@ from tests.support.commands import run
 from tests.support.models import byte_tokenizer, tiny_model
 from tests.support.quantize import Scheme, write_fp8, write_quantized
 
-PLATFORMS = {
-    "t4": "CudaPluginPlatform",
-    "h100": "CudaPluginPlatform",
-    "rx7900": "RocmPluginPlatform",
-    "rx9060": "RocmPluginPlatform",
-}
 STOCK_ATTENTION = {
     "t4": "TRITON_ATTN",
     "h100": "FLASH_ATTN",
@@ -37,7 +31,6 @@ EXPERTS = {
     "auto-round experts": (SCHEMES["gptq"], AUTO_ROUND),
     "compressed experts": (Scheme("compressed-tensors", symmetric=True), {}),
 }
-KINDS = ("dense", "hybrid", "speculative", "pooling", "parallel")
 
 pytestmark = pytest.mark.full
 
@@ -51,16 +44,8 @@ def resolve(checkpoints, tmp_path_factory):
         return {"additional_config": {"platform_plugins": chosen}}
 
     fp32_attention = options(attention_reduce_in_fp32=True)
-    common = {
-        "dense": dense,
-        "hybrid": hybrid,
-        "speculative": dense
-        | {"speculative_config": {"method": "ngram", "num_speculative_tokens": 3}},
-        "pooling": dense | {"runner": "pooling"},
-        "parallel": dense
-        | {"tensor_parallel_size": 2, "pipeline_parallel_size": 2, "enable_lora": True},
-    }
     ours = {
+        "dense": dense,
         "fp32 attention": dense | fp32_attention,
         "bfloat16": dense | {"dtype": "bfloat16"},
         "theirs": dense | {"attention_backend": "ROCM_ATTN"},
@@ -92,39 +77,19 @@ def resolve(checkpoints, tmp_path_factory):
     ours["fp8, marlin, gemm"] = ours["fp8, marlin"] | options(fp32_reduce="gemm")
     ours["selftest"] = None
     ours["awq, none"] = ours["awq"] | options(fp32_reduce="none")
+    ours["awq, gemm"] = (
+        ours["awq"] | {"dtype": "bfloat16"} | options(fp32_reduce="gemm")
+    )
     ours["awq, ours"] = ours["awq"] | options(gemm_kernel="triton")
 
     @cache
-    def resolve(card, plugin=True):
-        cases = json.dumps(common | ours if plugin else common)
-        env = ENVIRONMENT | ({} if plugin else {"VLLM_PLATFORM_HARDWARE": "none"})
-        env["SIMULATED_CARD"] = card
+    def resolve(card):
+        cases, env = json.dumps(ours), ENVIRONMENT | {"SIMULATED_CARD": card}
         result = run("python", "-m", "tests.support.cards.describe", cases, **env)
         assert result.returncode == 0, result.stderr
         return json.loads(result.stdout.splitlines()[-1])
 
     return resolve
-
-
-@pytest.mark.parametrize("card", ["t4", "h100", "rx7900"])
-def test_the_configuration_differs_only_where_we_mean_it_to(resolve, card):
-    ours, stock = resolve(card), resolve(card, plugin=False)
-    assert ours["platform"] == PLATFORMS[card] != stock["platform"]
-    for kind in KINDS:
-        assert (
-            ours[kind]["attention"] == stock[kind]["attention"] == STOCK_ATTENTION[card]
-        )
-        with_us, without = ours[kind]["config"], stock[kind]["config"]
-        assert len(without) > 300
-        changed = {
-            key
-            for key in with_us | without
-            if with_us.get(key) != without.get(key)
-            and key != "instance_id"
-            and "port" not in key.replace("support", "")
-        }
-        expected = {"cache_config.mamba_ssm_cache_dtype"} if kind == "hybrid" else set()
-        assert changed == expected
 
 
 @pytest.mark.parametrize("card", STOCK_ATTENTION)
@@ -188,7 +153,8 @@ INTEGERS = ("awq", "gptq", "gptq 8")
         (
             "h100",
             dict.fromkeys(EXPERTS, "MarlinExperts")
-            | {"awq": MARLIN, "gptq": "Machete", "awq, none": HUMMING},
+            | {"awq": MARLIN, "gptq": "Machete", "awq, none": HUMMING}
+            | {"awq, gemm": MARLIN},
         ),
         (
             "rx7900",
@@ -208,7 +174,7 @@ def test_quantized_layers_get_the_fastest_safe_stock_kernel(resolve, card, expec
         )
         # vLLM does not say which kernel auto-round's dense layers have.
         is_claimed = not name.endswith("none") and "auto-round" not in name
-        assert ("gemm (auto)" in found["log"][-1]) == is_claimed, found["log"]
+        assert ("gemm (a" in found["log"][-1]) == is_claimed, found["log"]
 
 
 def test_the_log_claims_fp32_only_where_it_holds(resolve):

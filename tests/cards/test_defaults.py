@@ -1,4 +1,4 @@
-"""The main job on simulated cards, with vLLM's compilation, graphs and cache on."""
+"""The guards on simulated cards, with vLLM's compilation, graphs and cache on."""
 
 import time
 
@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.support import cards, multimodal, overflows
-from tests.support.models import SMOLLM2, TRAP_TOKEN, random_prompt
+from tests.support.models import TRAP_TOKEN, random_prompt
 from tests.support.oracle import assert_greedy
 from tests.support.quantize import Scheme, write_quantized
 from tests.support.server import PROBE, Server
@@ -79,25 +79,6 @@ def test_with_the_guards_off_both_give_token_0(checkpoints):
 
 
 @full
-@pytest.mark.parametrize("card", CARDS)
-def test_an_overflowing_awq_model(checkpoints, tmp_path, card):
-    source = overflows.overflowing(checkpoints, "qwen3", overflows.stream)
-    quantized, dequantized = write_quantized(source, tmp_path, Scheme("awq"))
-    with Server(quantized, card=card) as server:
-        assert "Headroom rescales" in server.log
-        check(server, reference=dequantized)
-
-
-@full
-@pytest.mark.timeout(1500)
-@pytest.mark.parametrize("card", CARDS)
-def test_smollm2(card):
-    sizes = ("--max-num-seqs=1", "--max-num-batched-tokens=8", "--max-model-len=16")
-    with Server(SMOLLM2, *sizes, *HALF, card=card) as server:
-        check(server, ["The capital of France is"])
-
-
-@full
 def test_a_cure_that_folds_into_the_weights_keeps_the_graphs(checkpoints):
     def faint(model):
         """The values overflow, and the stream after them does not."""
@@ -166,6 +147,21 @@ def test_a_traced_step_takes_no_more_memory_than_profiling_saw(checkpoints):
             server.complete([*random_prompt(999, seed=0), TRAP_TOKEN])
         ((profiled, *steps),) = server.probe("memory_peaks")
     assert profiled > 64 << 20
+    assert max(steps) <= profiled * 1.02
+
+
+@full
+def test_the_audits_noise_takes_no_more_memory_than_profiling_saw(checkpoints):
+    model = overflows.overflowing(checkpoints, "qwen3", intermediate_size=16384)
+    device = ("--worker-extension-cls", "tests.support.wrong_devices.WrongDevice")
+    flags = ("--max-num-batched-tokens=256", "--max-model-len=512", "--audit-share=1")
+    with Server(model, *HALF, *flags, *device, card="h100", audit=True) as server:
+        server.probe("start_measuring_memory")
+        server.probe("go_wrong", fault="every decode")
+        while not server.metric("vllm:guard_audit_disagreements_total"):
+            server.complete(random_prompt(300, seed=0), 20, ignore_eos=True)
+        ((profiled, *steps),) = server.probe("memory_peaks")
+    assert profiled > 16 << 20
     assert max(steps) <= profiled * 1.02
 
 

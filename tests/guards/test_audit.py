@@ -7,8 +7,9 @@ import time
 import pytest
 import requests
 
+from tests.support import overflows
 from tests.support.machines import SMALL, full
-from tests.support.models import SMOLLM2, random_prompt
+from tests.support.models import SMOLLM2, TRAP_TOKEN, random_prompt
 from tests.support.oracle import assert_greedy
 from tests.support.server import Server, startup_error
 from tests.sweep.tiny import write_plain
@@ -34,8 +35,8 @@ def refusal(model, fault, *flags, **options):
     return re.findall("The audit refuses to serve. (.*)", log)[-1]
 
 
-def wait_for(condition):
-    deadline = time.monotonic() + 60
+def wait_for(condition, seconds=60):
+    deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.2)
@@ -94,6 +95,76 @@ def test_a_bad_hit_in_a_model_that_goes_round_in_circles():
 def test_a_stale_graph_on_a_card(model):
     flags = "--audit", "--no-enable-prefix-caching", "--max-model-len=60"
     assert "--enforce-eager" in refusal(model, "stale", *flags, card="h100")
+
+
+@full
+def test_a_kernel_that_only_just_passes_does_not_take_over(model):
+    with Server(model, *FLAGS, env={"WRONG": "slightly"}) as server:
+        assert "that gap is the model's own" in server.log
+        used = re.findall(r"Using (\w+) for attention", server.log)
+        assert used[0] == used[-1] == "NATIVE_PAGED"
+
+
+@full
+def test_it_does_not_start_again_on_the_kernel_that_failed(model, tmp_path):
+    # With no compiler, NATIVE_PAGED runs TORCH_PAGED's kernel.
+    env = {"WRONG": "every decode", "CC": "false", "VLLM_CACHE_ROOT": str(tmp_path)}
+    log = startup_error(model, *FLAGS, env=env)
+    assert "The audit refuses to serve" in log
+    assert "again with --attention-backend" not in log
+
+
+@full
+def test_a_slow_device_is_not_held_up(model):
+    with Server(model, *FLAGS, env={"WRONG": "slow"}) as server:
+        seconds = re.search(r"audit passes, up to \d+ tokens, in (\S+) s", server.log)
+        assert float(seconds[1]) < 25  # its first long trial has 30 steps
+        assert "leaves out its longer prompts" in server.log
+        assert_greedy(model, server.complete(LONG, 4, logprobs=0), "float16")
+
+
+@full
+@pytest.mark.parametrize("is_curable", [True, False])
+def test_its_own_tokens_are_no_clients_failure(checkpoints, is_curable):
+    model = overflows.overflowing(checkpoints, "qwen3", overflows.rare_stream)
+    flags = (*FLAGS, "--audit-share=1", *([] if is_curable else ["--no-headroom"]))
+    with Server(model, *flags) as server:
+        for _ in range(30):
+            # Only the audit would feed this token back to the model.
+            choice = server.complete(LONG[:20], 1, logit_bias={TRAP_TOKEN: 100})
+            assert choice.token_ids == [TRAP_TOKEN]
+        serve_until_audited(server, LONG[:20])
+        guards = (
+            "failed_requests flagged_tokens recomputations traces headroom_rescales"
+        )
+        names = [f"vllm:guard_{name}_total" for name in guards.split()]
+        for name in (*names, DISAGREED, "vllm:num_preemptions_total"):
+            assert server.metric(name) == 0, name
+
+
+@full
+def test_it_gives_way_to_a_weight_update(model):
+    flags = (*FLAGS, "--audit-share=1", "--weight-transfer-config.backend=ipc")
+    with Server(model, *flags) as server:
+        serve_until_audited(server, LONG)
+        server.probe("go_wrong", fault="slow")  # so that an audit is under way
+        for _ in range(3):
+            server.complete(LONG, 20, ignore_eos=True)
+        server.post("/start_weight_update").raise_for_status()
+        time.sleep(3)  # the weights are on the meta device now
+        server.post("/finish_weight_update").raise_for_status()
+        server.probe("go_wrong", fault=None)
+        assert_greedy(model, server.complete(LONG, 4, logprobs=0), "float16")
+        assert server.metric(DISAGREED) == 0
+
+
+@full
+def test_a_condemned_engine_comes_back_with_no_traffic(model):
+    with Server(model, *FLAGS, "--audit-share=1") as server:
+        server.probe("go_wrong", fault="every decode")
+        wait_for(lambda: server.complete(LONG, 20) and not server.healthy())
+        server.probe("go_wrong", fault=None)
+        wait_for(server.healthy)
 
 
 @full

@@ -9,6 +9,7 @@ from itertools import pairwise
 
 import psutil
 import pytest
+import requests
 
 from tests.support.machines import full
 from tests.support.models import SMOLLM2
@@ -44,6 +45,17 @@ def tool(schema):
     }
 
 
+def described_tools(count):
+    about = " ".join(["what this parameter means, and when to give it"] * 5)
+    fields = {f"p{i}": {"type": "string", "description": about} for i in range(8)}
+    parameters = {"type": "object", "properties": fields, "required": list(fields)}
+    function = {"description": about, "parameters": parameters, "strict": True}
+    return [
+        {"type": "function", "function": function | {"name": f"tool_{i}"}}
+        for i in range(count)
+    ]
+
+
 def constraint(**kind):
     return {"structured_outputs": kind}
 
@@ -61,6 +73,11 @@ COSTLY = {
 }
 EITHER_WAY = {
     "in a tool": tool(MULTIPLES | {"maxItems": 2**31 - 1}),
+    "a huge enum": constraint(json={"enum": list(range(10**5))}),
+    "thousands optional": constraint(
+        json={"properties": {str(i): {"type": "string"} for i in range(5000)}}
+    ),
+    "megabytes": constraint(regex="ab|" * 2_000_000),
     "doubling": constraint(json=DOUBLING),
     "in a tag": {"response_format": tag(ENDLESS)},
     "ambiguous": constraint(grammar='root ::= root root root root | [a-z ] | ""'),
@@ -73,6 +90,13 @@ ORDINARY = {
     "wide": constraint(
         json={"properties": {f"p{i}": {"type": "string"} for i in range(400)}}
     ),
+    "501 optional": constraint(
+        json={"properties": {f"p{i}": {"type": "boolean"} for i in range(501)}}
+    ),
+    "a long description": constraint(
+        json={"type": "boolean", "description": "word " * 60_000}
+    ),
+    "128 strict tools": {"tools": described_tools(128), "tool_choice": "auto"},
     "a tool": tool({"type": "string", "maxLength": 200}),
     "a tag": {"response_format": tag({"type": "object"})},
 }
@@ -155,6 +179,25 @@ class TestByDefault:
     def test_a_costly_one_gets_a_400(self, server, name):
         reply = beside_a_neighbour(server, COSTLY[name])
         assert (reply.status_code, "grammar" in reply.text) == (400, True), reply.text
+
+    def test_a_passing_error_of_the_system_is_no_verdict(self, server):
+        api, session = psutil.Process(server.process.pid), requests.Session()
+        body = {"prompt": "Go.", "max_tokens": 2}
+
+        def complete(schema):  # on a connection that is open already
+            url = f"{server.url}/v1/completions"
+            return session.post(url, json=body | constraint(json=schema), timeout=60)
+
+        assert complete({"type": "null"}).ok
+        limits = api.rlimit(psutil.RLIMIT_NOFILE)
+        api.rlimit(psutil.RLIMIT_NOFILE, (0, limits[1]))
+        try:
+            replies = [complete({"enum": ["once"]})]
+        finally:
+            api.rlimit(psutil.RLIMIT_NOFILE, limits)
+        replies.append(complete({"enum": ["once"]}))
+        assert [reply.status_code for reply in replies] == [200, 200]
+        assert server.log.count("serves a grammar untried") == 1
 
 
 @pytest.mark.parametrize("server", ["guidance", "outlines"], indirect=True)

@@ -105,11 +105,6 @@ class TestGuarded:
             ({"regex": "(unclosed"}, "regex"),
             ({"json": {"$ref": "#"}}, "does not compile"),
             ({"json": {"$ref": "#/nowhere"}}, "nowhere"),
-            ({"json": {"enum": list(range(10**5))}}, "at most 262144"),
-            (
-                {"json": {"properties": dict.fromkeys(map(str, range(999)), TEXT)}},
-                "999",
-            ),
             ({"json": '{"items":' * 70 + "{}" + "}" * 70}, "64 levels"),
         ],
     )

@@ -1,5 +1,6 @@
 """Our contract with vllm-ascend's real wheel, as far as it runs with no card."""
 
+import json
 import zipfile
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from tests.support import npu
 from tests.support.commands import run
 from tests.support.gguf_models import GgufFiles
 from tests.support.quantize import Scheme, write_quantized
+from tests.support.rewriting import rewritten
 from tests.support.server import REPOSITORY
 from tests.support.versions import IS_VLLM_0_35
 
@@ -82,3 +84,16 @@ def test_awq_experts(holds, checkpoints, tmp_path):
         modules_to_not_convert=["mlp.gate"],
     )
     holds("experts", model)
+
+
+def test_modelslims_biases_for_some_norms_are_enough(holds, checkpoints, tmp_path):
+    description = {"model_quant_type": "W8A8"}
+
+    def as_modelslim_writes(tensors):
+        for name in [n for n in tensors if n.endswith("layernorm.weight")]:
+            tensors[name.replace("weight", "bias")] = tensors[name] / 10
+        description.update(dict.fromkeys(tensors, "FLOAT"))
+
+    model = rewritten(checkpoints.tiny("qwen3"), tmp_path / "m", as_modelslim_writes)
+    (model / "quant_model_description.json").write_text(json.dumps(description))
+    holds("preflight", model)

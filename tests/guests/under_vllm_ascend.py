@@ -154,6 +154,18 @@ def check_layer(model, dequantized):
         assert hasattr(loaded.model.embed_tokens, "packed")
 
 
+def check_preflight(model):
+    from vllm.config import set_current_vllm_config
+    from vllm.v1.worker.gpu import model_runner
+
+    config, worker = start_worker(model)
+    with set_current_vllm_config(config), worker.guards.parts["preflight"].loading():
+        loader = model_runner.get_model_loader(config.load_config)
+        loaded = loader.load_model(config, config.model_config)
+    assert loaded.model.layers[0].input_layernorm.bias.any()
+    assert not loaded.model.norm.bias.any()
+
+
 def check_experts(model):
     import torch
     from vllm.config import set_current_vllm_config

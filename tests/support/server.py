@@ -29,11 +29,18 @@ class StartupError(Exception):
     """The server exited before it was ready. The message is its log."""
 
 
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
 class Server:
     """Use it in a `with`. `fresh` runs the installed command in a new interpreter,
     which anything that vLLM reads from the environment at import needs. `card` is
     the name of a simulated card. `command` is another environment's `vllm`, which
-    is not shown the checkout. `site` is a folder with more packages."""
+    is not shown the checkout. `site` is a folder with more packages. On a simulated
+    card the audit takes 20 s and more, so only `audit` leaves it on."""
 
     def __init__(
         self,
@@ -45,10 +52,10 @@ class Server:
         show_log=True,
         command=None,
         site=None,
+        audit=False,
+        port=None,
     ):
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            port = probe.getsockname()[1]
+        self.port = port = port or free_port()
         self.model = str(model)
         self.url = f"http://127.0.0.1:{port}"
         self.client = openai.OpenAI(
@@ -93,7 +100,7 @@ class Server:
             self._arguments[2:2] = cards.SIZES
             if self._env.get("VLLM_PLATFORM_HARDWARE") == "none":
                 self._machine["VLLM_PLATFORM_HARDWARE"] = "none"
-            else:  # Its hundred steps take the interpreter minutes. --audit undoes it.
+            elif not audit:
                 self._arguments.insert(2, "--no-audit")
         if site:
             paths = f"{site}{os.pathsep}{REPOSITORY}"

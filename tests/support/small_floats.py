@@ -7,10 +7,13 @@ from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.quantization import fake_quantize, preset_name_to_scheme
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
+# By how a preset's name begins.
 _FORMATS = {
     "FP8": "float-quantized",
-    "NVF": "nvfp4-pack-quantized",
-    "MXF": "mxfp4-pack-quantized",
+    "NVFP4": "nvfp4-pack-quantized",
+    "MXFP4": "mxfp4-pack-quantized",
+    "MXFP8": "mxfp8-quantized",
+    "W8A8": "int-quantized",
 }
 
 
@@ -28,7 +31,9 @@ class Floats:
     @property
     def scheme(self):
         scheme = preset_name_to_scheme(self.preset, ["Linear"])
-        scheme.format = _FORMATS[self.preset[:3]]
+        (scheme.format,) = (
+            name for start, name in _FORMATS.items() if self.preset.startswith(start)
+        )
         return scheme
 
     def config(self):
@@ -43,7 +48,8 @@ class Floats:
                 ],
             }
         elif self.method == "modelopt":
-            settings = {"quant_algo": "NVFP4", "ignore": ["lm_head", "*.gate"]}
+            algorithm = self.preset.replace("NVFP4A16", "W4A16_NVFP4")
+            settings = {"quant_algo": algorithm, "ignore": ["lm_head", "*.gate"]}
         else:
             settings = {
                 "format": scheme.format,
@@ -72,9 +78,10 @@ class Floats:
             )
         if self.method == "fp8" and arguments.block_structure:
             tensors["weight_scale_inv"] = tensors.pop("weight_scale")
-        if self.method == "modelopt":
+        if self.method == "modelopt" and overall is not None:
             tensors["weight"] = tensors.pop("weight_packed")
             tensors["weight_scale_2"] = 1 / tensors.pop("weight_global_scale")[0]
+        if self.method == "modelopt" and "input_global_scale" in tensors:
             tensors["input_scale"] = 1 / tensors.pop("input_global_scale")[0]
         return {
             name: t.contiguous() for name, t in tensors.items()

@@ -1,6 +1,7 @@
 """Devices whose output is finite and wrong. `WRONG` names the fault from the start."""
 
 import os
+import time
 
 import torch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
@@ -9,6 +10,8 @@ from vllm.v1.worker.gpu.spec_decode import rejection_sampler
 from tests.support.probe import Probe
 
 _active = {os.environ.get("WRONG")}
+# In the tiny Llama, the first's gap is a little over the limit, and the other's under.
+_SLIGHTLY = {"NATIVE_PAGED": 0.7, "TORCH_PAGED": 0.8}
 
 
 class WrongDevice(Probe):
@@ -37,6 +40,8 @@ def _attend(attend, backend):
                 rows.zero_()
             if "nan" in _active and length > 200 and is_first_choice:
                 rows.fill_(torch.nan)
+            if "slightly" in _active and is_late_decode:
+                rows.mul_(_SLIGHTLY[backend])
             if "batch" in _active and len(rows) == 1 and i:
                 rows.copy_(output[0])
 
@@ -45,7 +50,10 @@ def _attend(attend, backend):
 
 def _add_requests(add, cache_config):
     def wrong(step):
-        for request in step.scheduled_new_reqs if "hit" in _active else ():
+        if "slow" in _active and any("audit" in r for r in step.num_scheduled_tokens):
+            time.sleep(1)
+        is_wrong = _active & {"hit", "bounded replay"}
+        for request in step.scheduled_new_reqs if is_wrong else ():
             blocks = request.block_ids[0]
             hits = request.num_computed_tokens // cache_config.block_size
             blocks[:hits] = [blocks[0]] * hits
@@ -82,6 +90,7 @@ def _load_model(self, *args, load=GPUModelRunner.load_model, **kwargs):
         rejection_sampler.rejection_sample = _accept(rejection_sampler.rejection_sample)
     self.add_requests = _add_requests(self.add_requests, self.cache_config)
     for layer in self.compilation_config.static_forward_context.values():
+        layer.bounded_replay = "bounded replay" in _active  # as DeepSeek-V4.1's say
         layer.impl.forward = _attend(layer.impl.forward, layer.attn_backend.get_name())
 
 

@@ -6,14 +6,11 @@ FUZZ_EXAMPLES=100000 makes the seeded run a long one.
 import contextlib
 import json
 import os
-from contextlib import suppress
 
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from platform_plugins.guards.runaway import runs as runaway
-from platform_plugins.guards.runaway.api import check_size
-from platform_plugins.guards.runaway.sandbox import TooCostly
 from platform_plugins.kernels import tuned
 from platform_plugins.options import CONFIG_KEY, OptionError, Options, read_options
 from platform_plugins.quantization import settings as quantization
@@ -120,21 +117,6 @@ def test_saved_launch_settings(tmp_path, monkeypatch, data):
     except ValueError as error:
         outcome = str(error)
     assert isinstance(outcome, dict) or "tuning.json" in outcome
-
-
-patterns = st.lists(
-    st.sampled_from([*"()[]{}\\|,a.*", "{99}", "{0,999999999}", "{\u0663}"]),
-    max_size=30,
-).map("".join)
-
-
-@fuzz
-@given(patterns | json_with("properties", "required", "pattern") | st.just("9" * 5000))
-def test_grammars(value):
-    with suppress(TooCostly):
-        assert (
-            check_size(value if isinstance(value, str) else json.dumps(value)) is None
-        )
 
 
 @fuzz

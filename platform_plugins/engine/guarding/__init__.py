@@ -7,7 +7,7 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.v1.engine.input_processor import InputProcessor
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
-from platform_plugins import reliance
+from platform_plugins import refusals, reliance
 from platform_plugins.engine.guarding.flags import add_flags
 from platform_plugins.engine.platforms.selection import select
 from platform_plugins.guards.headroom import float16
@@ -16,7 +16,7 @@ from platform_plugins.host import host
 from platform_plugins.kernel_choice import check_gemm_name
 from platform_plugins.log import get_logger
 from platform_plugins.mixing import Stock, extends, mixed, patch
-from platform_plugins.options import CONFIG_KEY, options_of, take_options
+from platform_plugins.options import CONFIG_KEY, options_of, read_options, take_options
 
 logger = get_logger(__name__)
 
@@ -35,6 +35,11 @@ def start() -> None:
     def _(stock: Stock, parser: Any) -> Any:
         add_flags(parser := stock(parser))
         return parser
+
+    @patch(EngineArgs, "create_model_config")
+    def _(stock: Stock, self: EngineArgs) -> Any:
+        refusals.follow(read_options(self.additional_config))
+        return stock(self)
 
     @patch(VllmConfig, "__post_init__")
     def _(stock: Stock, self: VllmConfig) -> None:
@@ -57,6 +62,7 @@ def start() -> None:
     def _(stock: Stock, self: WorkerWrapperBase) -> None:
         from platform_plugins.engine.guarding.worker import guard_worker
 
+        refusals.follow(options_of(self.vllm_config))
         with keeping_last_words():
             if has_formats:  # first, since a GPU's worker needs the loader now
                 reliance.start("formats", f"{formats}:prepare_worker", self.vllm_config)
@@ -67,6 +73,7 @@ def start() -> None:
     @patch(InputProcessor, "__init__")
     def _(stock: Stock, self: InputProcessor, *args: Any, **kwargs: Any) -> None:
         stock(self, *args, **kwargs)
+        refusals.follow(options_of(self.vllm_config))
         reliance.start("api", f"{__name__}.front_end:guard_front_end", self)
 
 

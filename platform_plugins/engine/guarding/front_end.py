@@ -1,6 +1,7 @@
 """Calls the guards' parts where requests come in, and hands their errors to clients."""
 
 import asyncio
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -70,7 +71,8 @@ def _take_requests() -> None:
     ) -> Any:
         for part in self.input_processor.guards:
             if (work := part.pending(params)) and not work.done():
-                await asyncio.shield(asyncio.wrap_future(work))
+                with suppress(Exception):  # `check_params` gets it next
+                    await asyncio.shield(asyncio.wrap_future(work))
         return await stock(self, request_id, prompt, params, *a, **kw)
 
     @patch(AsyncLLM, "check_health")

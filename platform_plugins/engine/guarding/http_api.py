@@ -20,6 +20,7 @@ from vllm.exceptions import VLLMClientError, VLLMError, VLLMValidationError
 
 from platform_plugins.guards.canary import ModelFault
 from platform_plugins.mixing import Stock, mix_into, patch
+from platform_plugins.refusals import refuse
 
 # These have no word for vLLM's "repetition", and would call such an answer complete.
 _KNOW_ONLY_LENGTH = (
@@ -57,18 +58,19 @@ async def _without_retry(request: Request, error: Exception) -> Response:
 
 @cache
 def _refuse_beams_under_grammars() -> None:
-    def refuse(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> Any:
+    def checked(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> Any:
         shape = self.response_format
         if self.structured_outputs or (shape and shape.type != "text"):
-            raise VLLMValidationError(
+            error = VLLMValidationError(
                 "Beam search cannot obey structured_outputs, response_format or a "
                 "forced tool call.",
                 parameter="use_beam_search",
             )
+            refuse(error)
         return stock(self, *args, **kwargs)
 
     for kind in (ChatCompletionRequest, CompletionRequest):
-        patch(kind, "to_beam_search_params")(refuse)
+        patch(kind, "to_beam_search_params")(checked)
 
 
 class _CutShortAsLength:

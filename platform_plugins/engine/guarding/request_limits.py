@@ -9,10 +9,19 @@ from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams
 from vllm.v1.worker.gpu.sample import logit_bias
 
+from platform_plugins.refusals import refuse
+
 _encoder = msgspec.msgpack.Encoder(enc_hook=lambda _: None)
 
 
 def check_parameters(params: Any, others: Mapping[str, object]) -> None:
+    try:
+        _check_parameters(params, others)
+    except VLLMValidationError as error:
+        refuse(error)
+
+
+def _check_parameters(params: Any, others: Mapping[str, object]) -> None:
     _check_sendable({"params": params, **others})
     if not isinstance(params, SamplingParams):
         return
@@ -30,7 +39,7 @@ def check_parameters(params: Any, others: Mapping[str, object]) -> None:
 
 def check_logit_bias(biases: Mapping[Any, float] | None) -> None:
     if any(map(math.isnan, (biases or {}).values())):
-        raise VLLMValidationError("logit_bias holds a NaN.", parameter="logit_bias")
+        refuse(VLLMValidationError("logit_bias holds a NaN.", parameter="logit_bias"))
 
 
 def _check_sendable(fields: Mapping[str, object]) -> None:

@@ -51,6 +51,7 @@ class GuardedScheduler(Mixin):
         return super().has_requests() or self._wants_report()
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
+        self.guards.clock.steps += 1
         orders = Mail()
         if self._wants_report():
             self._awaits_report = True
@@ -101,7 +102,7 @@ class GuardedScheduler(Mixin):
 
     def fail_request(self, request: Request, cause: str, message: str) -> None:
         """The cause "parameters" gives the client a 400, and any other a 500."""
-        self.guards.count(FAILED, cause)
+        self.guards.count_for(request, FAILED, cause)
         self.finish_requests(request.request_id, RequestStatus.FINISHED_ERROR)
         code = "validation_error" if cause == "parameters" else MODEL_FAULT
         error = EngineCoreOutput(
@@ -134,12 +135,16 @@ class GuardedScheduler(Mixin):
             part.take_report(orders, findings)
 
     def _limited(self) -> AbstractContextManager[None]:
-        budget = self.max_num_scheduled_tokens
-        for part in self._parts:
-            budget = part.limit_tokens(budget)
-        if budget == self.max_num_scheduled_tokens:
+        """vLLM leaves memory for a compiled step, and an uncompiled one takes more."""
+        if not any(part.runs_uncompiled() for part in self._parts):
             return nullcontext()
-        return replaced(self, "max_num_scheduled_tokens", budget)
+        config = self.vllm_config.scheduler_config
+        budget = self.max_num_scheduled_tokens
+        if not config.enable_chunked_prefill or config.disable_chunked_mm_input:
+            return nullcontext()
+        # A hybrid model's prompt advances by whole blocks.
+        half = min(budget, max(budget // 2, self.block_size))
+        return replaced(self, "max_num_scheduled_tokens", half)
 
     @contextmanager
     def _paused(self) -> Iterator[None]:

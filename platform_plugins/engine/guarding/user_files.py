@@ -12,6 +12,7 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from platform_plugins.mixing import Stock, patch
 from platform_plugins.options import Options
+from platform_plugins.refusals import refuse
 
 
 def read_as_users_save_them() -> None:
@@ -37,4 +38,6 @@ def _read(path: str | Path) -> Any:
     try:
         return json.loads(Path(path).read_bytes())
     except ValueError as error:
-        raise ValueError(f"{path} is not a valid JSON file: {error}") from None
+        # vLLM goes on without some files if it gets the parser's own error.
+        refuse(ValueError(f"{path} is not a valid JSON file: {error}"))
+        raise

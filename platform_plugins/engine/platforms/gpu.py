@@ -2,6 +2,7 @@
 
 import re
 from abc import abstractmethod
+from enum import Enum
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -39,9 +40,9 @@ class GpuPlatform(PluginPlatform):
 
     @classmethod
     def known_holes(cls, vllm_config: "VllmConfig") -> set[str]:
-        # In bfloat16 neither attention's partials nor a recurrent state can overflow.
+        # Only a float16 sum can overflow. In other dtypes, vLLM's choices all stand.
         in_float16 = vllm_config.model_config.dtype == torch.float16
-        return {"attention", "gemm", "state"} if in_float16 else {"gemm"}
+        return {"attention", "gemm", "state"} if in_float16 else set()
 
     @classmethod
     def prepare_worker(cls, vllm_config: "VllmConfig") -> None:
@@ -57,25 +58,24 @@ class GpuPlatform(PluginPlatform):
     def close_gemm_holes(cls, vllm_config: "VllmConfig") -> None:
         from platform_plugins.quantization.ranking import rank_stock_gemms
 
+        is_asked = "gemm" in cls.reductions(vllm_config).asked
         # By default, torch lets cuBLAS add up split-K parts in the output's type.
         matmul = torch.backends.cuda.matmul
-        for switch in (
-            "allow_fp16_reduced_precision_reduction",
-            "allow_bf16_reduced_precision_reduction",
-        ):
+        for dtype in ("fp16", "bf16") if is_asked else ("fp16",):
+            switch = f"allow_{dtype}_reduced_precision_reduction"
             # Batch-invariant mode has a stricter "off", which must not be overwritten.
             if getattr(matmul, switch):
                 setattr(matmul, switch, False)
-        rank_stock_gemms(cls.chip())
+        rank_stock_gemms(cls.chip(), with_experts=is_asked)
 
     @classmethod
-    def why_not_stock_experts(cls, group_size: int) -> str | None:
-        return None
+    def has_only_narrow_experts(cls, group_size: int) -> bool:
+        """Whether all of vLLM's kernels for such integer experts sum in 16 bits."""
+        return False
 
     @classmethod
-    def why_not_stock_floats(cls, encoding: str) -> str | None:
-        is_lacking = encoding in cls.chip().lacks
-        return f"vLLM has no kernel for {encoding} on this chip" if is_lacking else None
+    def has_only_narrow_floats(cls, encoding: str) -> bool:
+        return False
 
     @classmethod
     def sums_in_fp32(cls, kernel: str) -> bool | None:
@@ -107,8 +107,12 @@ class GpuPlatform(PluginPlatform):
     ) -> str:
         from vllm.config import get_current_vllm_config_or_none
 
-        from platform_plugins.attention.registry import choose_among_registered
+        from platform_plugins.attention.registry import (
+            choose_among_registered,
+            note_layer,
+        )
 
+        note_layer(attn_selector_config)
         layer, config = attn_selector_config, get_current_vllm_config_or_none()
         path = super().get_attn_backend_cls(selected_backend, layer, num_heads)
         name = resolve_obj_by_qualname(path).get_name()
@@ -122,7 +126,6 @@ class GpuPlatform(PluginPlatform):
         if not in_fp32 and config is not None and config.model_config is not None:
             reductions = cls.reductions(config)
             why = f"{name} is not known to keep its sums in fp32"
-            safe = [n for n in cls.stock_fp32_attention if cls.sums_in_fp32(n)]
             if "attention" in reductions.asked:
                 if selected_backend is not None:
                     raise ValueError(
@@ -132,9 +135,34 @@ class GpuPlatform(PluginPlatform):
                 return choose_among_registered(
                     cls.safe_attention(), layer, why, "--fp32-reduce attention"
                 )
-            if "attention" in reductions and in_fp32 is False and not selected_backend:
-                return choose_among_registered([*safe, name], layer, why)
+            may_replace = "attention" in reductions and selected_backend is None
+            if may_replace and in_fp32 is False:
+                others = cls._replacements(config, layer, num_heads)
+                if others:
+                    return choose_among_registered(others, layer, why)
         log_choice(
             "attention", name, "asked for" if selected_backend else "vLLM's choice"
         )
         return path
+
+    @classmethod
+    def _replacements(
+        cls, config: "VllmConfig", layer: Any, num_heads: int | None
+    ) -> list[str]:
+        """vLLM's own backends that sum in fp32 and take the whole configuration."""
+        parallel = config.parallel_config
+        caches = {config.cache_config.cache_dtype, layer.kv_cache_dtype or "auto"}
+        # Backends accept these when they are asked, and then fail as they start. A
+        # connector's other end may need the layout of vLLM's own choice.
+        if (
+            caches - {"auto", "float16"}
+            or parallel.decode_context_parallel_size > 1
+            or parallel.prefill_context_parallel_size > 1
+            or config.kv_transfer_config
+        ):
+            return []
+        valid, _ = cls.get_valid_backends(cls.get_device_capability(), layer, num_heads)
+        # Each is a tuple, whose fields differ between CUDA and ROCm.
+        names = {item.name for row in valid for item in row if isinstance(item, Enum)}
+        safe = [name for name in cls.stock_fp32_attention if cls.sums_in_fp32(name)]
+        return [name for name in safe if name in names]

@@ -89,8 +89,12 @@ class TritonlessPlatform(PluginPlatform):
         attn_selector_config: Any,
         num_heads: int | None = None,
     ) -> str:
-        from platform_plugins.attention.registry import choose_among_registered
+        from platform_plugins.attention.registry import (
+            choose_among_registered,
+            note_layer,
+        )
 
+        note_layer(attn_selector_config)
         hardware, layer = cls.hardware(), attn_selector_config
         names = [backend.name for backend in hardware.attention_backends]
         if selected_backend is None:

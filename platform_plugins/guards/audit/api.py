@@ -8,7 +8,7 @@ from typing import Any
 from vllm.exceptions import GracefulHTTPError
 from vllm.v1.engine.core_client import EngineCoreClient
 
-from platform_plugins.guards.audit.remedies import Remedy
+from platform_plugins.guards.audit.restarts import Refusal, Restart
 from platform_plugins.guards.base import ApiPart
 from platform_plugins.guards.last_words import StartupError
 from platform_plugins.log import get_logger
@@ -40,18 +40,24 @@ def _try_other_kernels() -> None:
         except StartupError as error:
             is_apart = given.get("multiprocess_mode", True)
             is_alone = config.parallel_config.data_parallel_size == 1
-            if not (error.details[1:] and is_apart and is_alone):
+            refusal = _refusal_in(error)
+            if not (refusal and refusal.remedies and is_apart and is_alone):
                 raise
-            symptom, *remedies = error.details
-        launch = partial(stock, *args, **kwargs)
-        return _restart(launch, config, symptom, [Remedy(**r) for r in remedies])
+        return _restart(partial(stock, *args, **kwargs), config, refusal)
 
     for name in ("make_client", "make_async_mp_client"):
         patch(EngineCoreClient, name)(start)
 
 
-def _restart(launch: Stock, config: Any, symptom: str, remedies: list[Remedy]) -> Any:
-    for remedy in remedies:
+def _refusal_in(error: Exception) -> Refusal | None:
+    details = getattr(error, "details", None)
+    return Refusal.from_json(details) if details else None
+
+
+def _restart(launch: Stock, config: Any, refusal: Refusal) -> Any:
+    Restart(refusal.evidence).tell(config)
+    marginal = None
+    for remedy in refusal.remedies:
         logger.warning("The audit starts the engine again with %s.", remedy.flag)
         change = remedy.change(config)
         try:
@@ -59,8 +65,10 @@ def _restart(launch: Stock, config: Any, symptom: str, remedies: list[Remedy]) -
                 client = launch()
         except RuntimeError as error:
             logger.warning("That is no better. %s", error)
+            if (again := _refusal_in(error)) and again.is_marginal:
+                marginal = remedy
             continue
-        cause = f"{symptom} It is right without {' or '.join(remedy.suspects)}"
+        cause = f"{refusal.symptom} It is right without {' or '.join(remedy.suspects)}"
         if not remedy.is_automatic:
             client.shutdown()
             raise StartupError(
@@ -69,8 +77,17 @@ def _restart(launch: Stock, config: Any, symptom: str, remedies: list[Remedy]) -
         setattr(*change)
         logger.warning("%s, so the audit serves with %s.", cause, remedy.flag)
         return client
+    if marginal:
+        logger.warning(
+            "%s It only just passes with %s, so that gap is the model's own. The first "
+            "kernels serve, and the audit only observes.",
+            *(refusal.symptom, marginal.flag),
+        )
+        Restart(is_excused=True).tell(config)
+        return launch()
     raise StartupError(
-        f"The audit refuses to serve. {symptom} It is no better with "
-        f"{' or '.join(remedy.flag for remedy in remedies)}: run `vllm-platform "
-        "selftest`, or try another --dtype. --no-audit serves it as it is."
+        f"The audit refuses to serve. {refusal.symptom} It is no better with "
+        f"{' or '.join(remedy.flag for remedy in refusal.remedies)}: run "
+        "`vllm-platform selftest`, or try another --dtype. --no-audit serves it as it "
+        "is."
     )

@@ -1,8 +1,7 @@
 """The start-up check: which trials run, and what is to blame for a wrong one."""
 
-import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from functools import partial
 from typing import Any
@@ -10,7 +9,9 @@ from typing import Any
 from platform_plugins.checks import agreement
 from platform_plugins.checks.agreement import (
     ADDED,
-    COMPARED,
+    BRIEF,
+    FULL,
+    Size,
     Standard,
     Trial,
     first,
@@ -49,72 +50,132 @@ class Feature(Enum):
 
 
 @dataclass(frozen=True)
+class Evidence:
+    """The trials that were wrong, so that another engine can repeat them."""
+
+    lengths: tuple[int, ...]
+    numbers: tuple[int, ...]
+    gap: float | None
+    """The smallest. None where the symptom was not a gap."""
+
+    @classmethod
+    def of(cls, lengths: tuple[int, ...], wrong: dict[int, Trial]) -> "Evidence":
+        gaps = [t.gap for t in wrong.values() if t.symptom in ("decoding", "cached")]
+        return cls(lengths, tuple(wrong), min(gaps, default=None))
+
+
+@dataclass(frozen=True)
 class Outcome:
     trial: Trial
     """The wrong one, or else the one with the largest gap."""
     longest: int
+    evidence: Evidence | None = None
     is_batched: bool = False
     culprit: Feature | None = None
     fails_always: bool = False
     """Short prompts fail too, so it is not a matter of length."""
+    is_marginal: bool = False
+    """Another engine's wrong trials pass here, but with much the same gap."""
 
     def __str__(self) -> str:
-        text = f"{self.trial}{' That happens only in a batch.' * self.is_batched}"
+        text = str(self.trial)
+        if self.is_batched:
+            text += " That happens only in a batch."
         if self.culprit is None:
             return text
         name, cure = self.culprit.value
         return f"{text} It is right without {name}: {cure}."
 
 
-@dataclass(frozen=True)
+@dataclass
 class Examination:
+    """It can be stopped at any time, and `outcome` is then what it has established."""
+
     words: Tokens
     standard: Standard
     block_size: int
     max_length: int
     features: tuple[Feature, ...]
     do_without: Callable[[Feature | None], None]
+    now: Callable[[], float]
+    outcome: Outcome | None = None
+    is_in_doubt: bool = False
+    """A trial was wrong, and it is not yet known whether by chance, or why."""
 
     def run(self, seconds: float) -> Check[Outcome]:
-        """A long prompt beside a short one. Then longer ones beside more, while time
-        lasts, or once if the first came near to failing."""
-        room, deadline = self.max_length - ADDED, time.monotonic() + seconds
+        """A brief trial, and a long prompt beside a short one. Then longer ones beside
+        more, while time lasts, or once if the first came near to failing."""
+        room, deadline = self.max_length - ADDED, self.now() + seconds
+        self.outcome, self.is_in_doubt = None, False
+        # So few tokens can pass a slow machine in time, but never fail one.
+        brief = yield from self._trial((_SHORT,), 0, BRIEF)
+        if not brief.symptom:
+            self.outcome = Outcome(brief, _SHORT + BRIEF.compared)
         length = -(-_LONG // self.block_size) * self.block_size - _BEFORE_BOUNDARY
         passed: list[Trial] = []
         while True:
             lengths = min(length, room), *[min(_SHORT, room)] * (len(passed) + 1)
-            before = time.monotonic()
+            before = self.now()
             trials = yield from repeated(partial(self._trial, lengths))
             if first(trials).symptom:
                 return (yield from self._blame(lengths, trials))
             passed.append(first(trials))
-            now = time.monotonic()
+            worst = max(passed, key=lambda trial: trial.gap)
+            self.outcome = Outcome(worst, lengths[0] + FULL.compared)
+            self.is_in_doubt, now = False, self.now()
             has_time = now + _GROWTH * (now - before) < deadline
-            is_near = len(passed) == 1 and passed[0].gap > passed[0].limit / 2
+            is_near = len(passed) == 1 and worst.gap > worst.limit / 2
             if length >= room or not (has_time or is_near):
-                worst = max(passed, key=lambda trial: trial.gap)
-                return Outcome(worst, lengths[0] + COMPARED)
+                return self.outcome
             length = 2 * length + _BEFORE_BOUNDARY
 
-    def _trial(self, lengths: tuple[int, ...], number: int) -> Check[Trial]:
+    def repeat(self, evidence: Evidence) -> Check[Outcome]:
+        """The trials that the last engine failed. All must pass, with half its gap."""
+        self.outcome, self.is_in_doubt = None, True
+        trials = []
+        for number in evidence.numbers:
+            trials.append((yield from self._trial(evidence.lengths, number)))
+        worst = max(trials, key=lambda trial: (trial.symptom is not None, trial.gap))
+        is_marginal = evidence.gap is not None and worst.gap > evidence.gap / 2
+        longest = evidence.lengths[0] + FULL.compared
+        self.outcome = Outcome(worst, longest, is_marginal=is_marginal)
+        return self.outcome
+
+    def _trial(
+        self, lengths: tuple[int, ...], number: int, size: Size = FULL
+    ) -> Check[Trial]:
         prompts = [shuffled(self.words, n, (number, i)) for i, n in enumerate(lengths)]
-        return agreement.trial(prompts, self.standard)
+        trial = yield from agreement.trial(prompts, self.standard, size)
+        self.is_in_doubt |= trial.symptom is not None
+        return trial
 
     def _blame(
         self, lengths: tuple[int, ...], wrong: dict[int, Trial]
     ) -> Check[Outcome]:
+        self.outcome = None
+        if not first(wrong).failure:  # which may be the model's own, at any length
+            self.outcome = Outcome(
+                first(wrong), lengths[0], Evidence.of(lengths, wrong)
+            )
         short = yield from repeated(partial(self._trial, lengths[-1:]))
         long = yield from repeated(partial(self._trial, lengths[:1]))
         if first(long).symptom:
             lengths, wrong = lengths[:1], long
         elif first(short).symptom:
             lengths, wrong = lengths[-1:], short
-        outcome = partial(Outcome, first(wrong), lengths[0], len(lengths) > 1)
+        self.outcome = outcome = Outcome(
+            first(wrong),
+            lengths[0],
+            Evidence.of(lengths, wrong),
+            is_batched=len(lengths) > 1,
+            fails_always=bool(first(short).failure),
+        )
         for feature in self.features:
             self.do_without(feature)
             for number in wrong:
                 if (yield from self._trial(lengths, number)).symptom:
                     break
             else:
-                return outcome(culprit=feature)
-        return outcome(fails_always=bool(first(short).failure))
+                self.outcome = replace(outcome, culprit=feature, fails_always=False)
+                break
+        return self.outcome

@@ -6,8 +6,11 @@ from typing import Any
 
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
+from platform_plugins.attention.registry import suits_all
+from platform_plugins.guards.audit.scope import has_narrow_cache
 from platform_plugins.guards.tracing import Kind, Layer
 from platform_plugins.host import host
+from platform_plugins.kernel_choice import choice_of
 from platform_plugins.options import CONFIG_KEY, options_of
 
 # Each one costs a start of the engine.
@@ -37,24 +40,39 @@ class Remedy:
         return config.device_config, CONFIG_KEY, options
 
 
-def has_narrow_cache(config: Any) -> bool:
-    return config.cache_config.cache_dtype not in ("auto", "float16", "bfloat16")
-
-
 def remedies(config: Any, layers: Sequence[Layer]) -> Iterator[Remedy]:
-    hardware, model = host().hardware(), config.model_config
-    attention = sorted({x.kernel for x in layers if x.kind is Kind.ATTENTION})
-    gemms = sorted({x.kernel for x in layers if x.kind in (Kind.LINEAR, Kind.EXPERTS)})
-
-    def others(option: str, names: list[str], used: list[str], asked: object) -> Any:
-        unused = [name for name in names if name not in used][:_MOST_OF_A_KIND]
-        return [Remedy(option, name, used, not asked) for name in unused if used]
-
-    asked = config.attention_config.backend
-    yield from others("attention-backend", host().safe_attention(), attention, asked)
-    kernels = hardware.quantized_gemms if model.quantization else hardware.dense_gemms
-    names = [kernel.name for kernel in kernels]
-    yield from others("gemm-kernel", names, gemms, options_of(config).gemm_kernel)
+    """Only those that every layer can take, and that change some layer's kernel."""
+    yield from _other_attention(config, [x for x in layers if x.kind is Kind.ATTENTION])
+    gemms = [x.base for x in layers if x.kind in (Kind.LINEAR, Kind.EXPERTS)]
+    yield from _other_gemms(config, gemms)
     if has_narrow_cache(config):
         dtype = config.cache_config.cache_dtype
         yield Remedy("kv-cache-dtype", "auto", [f"the {dtype} KV cache"], False)
+
+
+def _other_attention(config: Any, layers: Sequence[Layer]) -> Iterator[Remedy]:
+    suspects = sorted({layer.kernel for layer in layers})
+    # One of our backends may have given way to another's kernel.
+    used = {*suspects, *(x.module.get_attn_backend().get_name() for x in layers)}
+    names = [n for n in host().safe_attention() if n not in used and suits_all(n)]
+    is_automatic = config.attention_config.backend is None
+    for name in names[:_MOST_OF_A_KIND] if layers else ():
+        yield Remedy("attention-backend", name, suspects, is_automatic)
+
+
+def _other_gemms(config: Any, layers: Sequence[Any]) -> Iterator[Remedy]:
+    hardware, model = host().hardware(), config.model_config
+    kernels = hardware.quantized_gemms if model.quantization else hardware.dense_gemms
+    names = [kernel.name for kernel in kernels]
+    suitable, used = set(names), set()
+    for layer in layers:
+        choice = choice_of(layer)
+        if choice.kernel in names:
+            suitable &= {choice.kernel, *choice.alternatives}
+            used.add(choice.kernel)
+        elif getattr(layer, "can_be_packed", False):
+            used.add(choice.kernel)
+    others = [name for name in names if name in suitable and used - {name}]
+    is_automatic = options_of(config).gemm_kernel is None
+    for name in others[:_MOST_OF_A_KIND]:
+        yield Remedy("gemm-kernel", name, sorted(used - {name}), is_automatic)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from vllm import SamplingParams
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
 from vllm.v1.request import Request, RequestStatus
@@ -20,7 +21,9 @@ _CLIENT = 1 << 20
 
 
 class AuditRequest(OwnRequest):
-    def __init__(self, ask: Ask, reads_cache: bool, hasher: Any) -> None:
+    def __init__(
+        self, ask: Ask, reads_cache: bool, hasher: Any, is_traced: bool
+    ) -> None:
         name = f"audit-{uuid.uuid4().hex}"
         wanted: dict[str, Any] = (
             {"max_tokens": ask.count, "logprobs": 1}
@@ -47,7 +50,7 @@ class AuditRequest(OwnRequest):
             cache_salt=ask.salt if isinstance(ask, Generate) else name,
             block_hasher=hasher,
         )
-        self.ask, self.is_answered = ask, False
+        self.ask, self.is_answered, self.is_traced = ask, False, is_traced
         self._rows: list[list[float]] = []
         self._error: str | None = None
 
@@ -59,10 +62,16 @@ class AuditRequest(OwnRequest):
             self._error = output.error.message
         self.is_answered = output.finished
 
+    def excuse(self, in_float16: bool) -> str | None:
+        """Its error, if that is the model's own or the user's, and not the engine's."""
+        if not (self._error and self.faults):
+            return None
+        fault, _ = self.faults[-1]
+        may_overflow = fault.diagnosis.is_overflow if fault.diagnosis else in_float16
+        return self._error if may_overflow or not fault.model_at_fault else None
+
     def answer(self) -> Answer:
-        # A widening is a cure. A retry only hides the fault.
-        is_cured = any(f.diagnosis and f.diagnosis.widening for f, _ in self.faults)
-        if self._error or (self.faults and not is_cured):
+        if self._error or self.faults:  # a retry only hides the fault
             return Answer(failure=self._error or self.faults[-1][1])
         logprobs, best = zip(*self._rows, strict=True) if self._rows else ((), ())
         return Answer(tuple(self.output_token_ids), logprobs, best)
@@ -72,6 +81,7 @@ class AuditRequest(OwnRequest):
 class _Job:
     check: Check[Any]
     done: Callable[[Any], None]
+    """It gets None if the check ends with the client's `excuse`."""
 
 
 class Client:
@@ -79,13 +89,17 @@ class Client:
 
     def __init__(self, scheduler: Any) -> None:
         self._scheduler, self._cache = scheduler, scheduler.kv_cache_manager
+        self._in_float16 = scheduler.vllm_config.model_config.dtype == torch.float16
         self._job: _Job | None = None
         self._hashes: set[Any] = set()
         self._cached_by_users: set[int] = set()
         self.hasher: Any = None
         self.requests: dict[str, AuditRequest] = {}
         self.without: Feature | None = None
-        self.allows_drafts = True
+        self.is_sample = False
+        """Then its drafts would count in vLLM's rate of acceptance, and tracing its
+        faults would slow other requests."""
+        self.excuse: str | None = None
         self.last_fault: Fault | None = None
         self.notices: list[EngineCoreOutput] = []
         """For every front end."""
@@ -101,9 +115,9 @@ class Client:
         return self._job is not None
 
     def start(
-        self, check: Check[Any], done: Callable[[Any], None], drafts: bool = True
+        self, check: Check[Any], done: Callable[[Any], None], is_sample: bool = False
     ) -> None:
-        self._job, self.allows_drafts = _Job(check, done), drafts
+        self._job, self.is_sample, self.excuse = _Job(check, done), is_sample, None
         self._advance(self._job, None)
 
     def stop(self) -> None:
@@ -123,8 +137,15 @@ class Client:
                     sampled = packed.slice_request(index)
                 request.take(output, sampled)
         requests = self.requests.values()
-        if self._job and all(request.is_answered for request in requests):
-            self._advance(self._job, [request.answer() for request in requests])
+        if not ((job := self._job) and all(r.is_answered for r in requests)):
+            return
+        excuses = (request.excuse(self._in_float16) for request in requests)
+        if excuse := next(filter(None, excuses), None):
+            self.stop()
+            self.excuse = excuse
+            job.done(None)
+        else:
+            self._advance(job, [request.answer() for request in requests])
 
     def _advance(self, job: _Job, answers: Any) -> None:
         for request in self.requests.values():
@@ -138,7 +159,8 @@ class Client:
             return job.done(end.value)
         self.requests = {}
         for ask in asks:
-            request = AuditRequest(ask, self.without is not Feature.CACHE, self.hasher)
+            reads_cache = self.without is not Feature.CACHE
+            request = AuditRequest(ask, reads_cache, self.hasher, not self.is_sample)
             unseen = set(request.block_hashes) - self._hashes
             self._cached_by_users |= cached_ids(self._cache, unseen)
             self.requests[request.request_id] = request
@@ -147,10 +169,11 @@ class Client:
 
 class _HidingRequests(Mixin):
     audit_client: Client
+    _num_preempted_reqs: int
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
         client = self.audit_client
-        if not client.allows_drafts or client.without is Feature.DRAFTS:
+        if client.is_sample or client.without is Feature.DRAFTS:
             for request in client.requests.values():
                 request.spec_token_ids = []
         return super().schedule(*args, **kwargs)
@@ -175,6 +198,13 @@ class _HidingRequests(Mixin):
             elif not request.is_finished():
                 stats.num_waiting_reqs -= 1
         return stats
+
+    def _preempt_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
+        before = self._num_preempted_reqs
+        result = super()._preempt_request(request, *args, **kwargs)
+        if isinstance(request, AuditRequest):
+            self._num_preempted_reqs = before
+        return result
 
     def finish_requests(self, request_ids: Any, *args: Any, **kwargs: Any) -> Any:
         if request_ids is None:  # all of them, whose clients vLLM then tells

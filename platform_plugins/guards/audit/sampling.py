@@ -3,7 +3,7 @@
 from typing import Any
 
 from platform_plugins.checks.agreement import (
-    CONTINUED,
+    FULL,
     Standard,
     Trial,
     first,
@@ -13,7 +13,7 @@ from platform_plugins.checks.agreement import (
 from platform_plugins.checks.asks import Answer, Check
 from platform_plugins.guards.sentinel.fault import parameters_in_use
 
-_STEPS = CONTINUED + 2
+_STEPS = FULL.continued + 2
 # One tie would sway the mean of fewer tokens, and more would dilute a late fault.
 _GREEDY_TOKENS = range(16, 65)
 

@@ -2,36 +2,39 @@
 
 import multiprocessing
 import time
-from dataclasses import asdict, dataclass
-from functools import cache, partial
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 import psutil
-import torch
 from vllm.v1.core.sched.interface import PauseState
-from vllm.v1.engine import EngineCoreOutput, core
+from vllm.v1.engine import EngineCoreOutput
 from vllm.v1.request import Request
 
 from platform_plugins.checks.agreement import ADDED, Standard, Trial
-from platform_plugins.checks.asks import Score, Tokens
+from platform_plugins.checks.asks import Check, Score, Tokens
 from platform_plugins.guards.audit import AUDITED, DISAGREEMENTS, sampling
-from platform_plugins.guards.audit.examination import (
-    Examination,
-    Feature,
-    Outcome,
-    longest_request,
+from platform_plugins.guards.audit.engine import (
+    call_the_audit,
+    step_until_idle,
+    wake_after,
 )
-from platform_plugins.guards.audit.remedies import Remedy, has_narrow_cache
+from platform_plugins.guards.audit.examination import Examination, Feature, Outcome
+from platform_plugins.guards.audit.remedies import Remedy
 from platform_plugins.guards.audit.requests import AuditRequest, Client
+from platform_plugins.guards.audit.restarts import Refusal, Restart
 from platform_plugins.guards.base import NOTICE, Mail, SchedulerPart
-from platform_plugins.guards.last_words import StartupError, keeping_last_words
+from platform_plugins.guards.last_words import StartupError
 from platform_plugins.guards.sentinel.eviction import evict_cached
 from platform_plugins.log import get_logger
-from platform_plugins.mixing import Stock, patch, replaced
 
 logger = get_logger(__name__)
 
+# The time for longer and longer prompts.
 _SECONDS, _SHARE_OF_STARTUP = 5.0, 0.1
+# The first applies once it has a verdict and no doubt, and the second always.
+DEADLINE, _LAST_DEADLINE = 20.0, 300.0
 _SECONDS_BETWEEN_EXAMINATIONS = 30.0
 
 
@@ -49,44 +52,59 @@ class Describe:
 @dataclass(frozen=True)
 class Description:
     words: Tokens
+    standard: Standard
+    longest: int
+    is_batch_dependent: bool
+    """Whether a long request changes what its neighbours compute."""
     has_step_cache: bool
     remedies: list[Remedy]
 
 
 class AuditScheduler(SchedulerPart):
+    _engine: Any
+    _description: Description
     _examination: Examination
-    _remedies: list[Remedy]
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self._client = Client(self.owner)
+        self._client, self._now = Client(self.owner), self.team.clock.now
         self._allowance = sampling.Allowance(self.options.audit_share)
+        self._restart = Restart.of(self.config)
+        self._enforcing = self.options.enforcing and not self._restart.is_excused
         self._wants_report = self._is_serving = self._is_condemned = False
+        self._is_updating_weights = False
+        self._outdated: WeakSet[Request] = WeakSet()
         self._examine_after = 0.0
-        _call_before_serving()
+        call_the_audit()
 
     def before_serving(self, engine: Any) -> None:
         if self.config.model_config.runner_type != "generate":
             return
-        self._wants_report = True
-        _drain(engine)
+        self._engine, self._wants_report = engine, True
+        self._client.hasher = engine.request_block_hasher
+        step_until_idle(engine, lambda: False)
         if "audit" not in self.team.parts:  # the workers have said so
             return
-        self._client.hasher, started = engine.request_block_hasher, time.monotonic()
-        # A forked engine is younger than the start-up that its user has waited for.
-        starter = multiprocessing.parent_process()
-        age = time.time() - psutil.Process(starter and starter.pid).create_time()
-        check = self._examination.run(min(_SECONDS, _SHARE_OF_STARTUP * age))
-        outcomes: list[Outcome] = []
-        with replaced(self.team, "counts", self.team.counts.copy()):
-            self._client.start(check, outcomes.append)
-            _drain(engine)
+        if not self._restart.is_excused:
+            self._examine_first()
+        if self._description.is_batch_dependent:
+            logger.info(
+                "The audit samples no requests: past %d tokens, Transformers chooses "
+                "this model's RoPE frequencies by the longest request in each step.",
+                self._description.longest,
+            )
         # The counts so far need a step whose output reaches the front end.
         self._wants_report = self._is_serving = True
-        self._conclude(outcomes[0], time.monotonic() - started)
+
+    def before_worker_call(self, method: object) -> None:
+        """It may change the weights, which a trainer does with no pause."""
+        self._client.stop()
+        self._outdated.update(self.owner.requests.values())
+        if method in ("start_weight_update", "finish_weight_update"):
+            self._is_updating_weights = method == "start_weight_update"
 
     def wants_report(self) -> bool:
-        return self._wants_report
+        return self._wants_report or self._is_due_again()
 
     def ask(self, orders: Mail) -> None:
         self._wants_report = False
@@ -100,54 +118,71 @@ class AuditScheduler(SchedulerPart):
                 Feature.DRAFTS: self.config.speculative_config,
                 Feature.GRAPHS: found.has_step_cache,
             }
-            self._remedies = found.remedies
+            self._description = found
             self._examination = Examination(
                 found.words,
-                _standard(self.config),
+                found.standard,
                 self.owner.block_size,
-                longest_request(self.config),
+                found.longest,
                 tuple(feature for feature in Feature if used[feature]),
                 partial(setattr, self._client, "without"),
+                self._now,
             )
+        if self._is_due_again():
+            self._examine_again()
+
+    def runs_uncompiled(self) -> bool:
+        return any(map(self._needs_plain_step, self._client.requests.values()))
 
     def order(self, step: Any, orders: Mail) -> None:
-        scheduled, client = step.num_scheduled_tokens, self._client
-        ours = [r for name, r in client.requests.items() if name in scheduled]
+        scheduled = step.num_scheduled_tokens
+        ours = [r for name, r in self._client.requests.items() if name in scheduled]
         tokens = sum(scheduled[request.request_id] for request in ours)
         if self._is_serving:
             self._allowance.book(step.total_num_scheduled_tokens - tokens, tokens)
-        shaken = [
-            r.request_id for r in ours if isinstance(r.ask, Score) and r.ask.shaken
-        ]
-        if shaken or (ours and client.without is Feature.GRAPHS):
+        if any(map(self._needs_plain_step, ours)):
+            shaken = [request.request_id for request in ours if _is_shaken(request)]
             orders.put(Uncompiled(frozenset(shaken)))
 
     def finished(self, request: Request) -> None:
-        client = self._client
-        if not self._is_serving or client.is_busy or isinstance(request, AuditRequest):
+        if not self._is_free() or self._is_condemned:
             return
-        if self._is_condemned:
-            return self._examine_again()
+        if isinstance(request, AuditRequest) or request in self._outdated:
+            return
         prefills = 1 if self.config.cache_config.enable_prefix_caching else 2
         if (
             sampling.is_plain_text(request)
+            and not self._description.is_batch_dependent
             and self._has_room(request.num_tokens + ADDED)
             and self._allowance.affords(prefills * request.num_tokens + ADDED)
         ):
-            # Its own drafts would count in vLLM's rate of acceptance.
             check = sampling.rescore(request, self._examination.standard)
-            client.start(check, partial(self._judge, request), drafts=False)
+            self._client.start(check, partial(self._judge, request), is_sample=True)
+
+    def _needs_plain_step(self, request: AuditRequest) -> bool:
+        return _is_shaken(request) or self._client.without is Feature.GRAPHS
+
+    def _is_free(self) -> bool:
+        is_paused = self.owner.pause_state != PauseState.UNPAUSED
+        is_held = is_paused or self._is_updating_weights or self._client.is_busy
+        return self._is_serving and not is_held
+
+    def _is_due_again(self) -> bool:
+        is_due = self._is_condemned and self._now() >= self._examine_after
+        return is_due and self._is_free()
 
     def _has_room(self, tokens: int) -> bool:
         owner, most = self.owner, self.config.scheduler_config.max_num_seqs
         running, waiting = owner.get_request_counts()
-        is_open = owner.pause_state == PauseState.UNPAUSED and running <= most
         blocks = owner.kv_cache_manager.num_kv_cache_groups * tokens // owner.block_size
         free = owner.kv_cache_manager.block_pool.get_num_free_blocks()
         fits = tokens <= self._examination.max_length and 2 * blocks < free
-        return is_open and fits and not waiting
+        return fits and running <= most and not waiting
 
-    def _judge(self, request: Request, trial: Trial) -> None:
+    def _judge(self, request: Request, trial: Trial | None) -> None:
+        if trial is None or trial.failure:
+            # Its client never asked for those tokens, and the sentinel would stop them.
+            return logger.debug("The audit's own tokens failed: nothing is compared.")
         self.team.count(AUDITED)
         self._wants_report = True  # or an idle engine would keep the counts
         logger.debug("Audited: gap %.5f, limit %.3f.", trial.gap, trial.limit)
@@ -156,97 +191,98 @@ class AuditScheduler(SchedulerPart):
         self.team.count(DISAGREEMENTS)
         # %r, because a client can choose part of its request id.
         logger.error("The audit faults request %r. %s", request.request_id, trial)
-        if self.options.enforcing:
+        if self._enforcing:
             evict_cached(self.owner.kv_cache_manager, request.block_hashes)
-        self._examine_again()
+        if self._now() >= self._examine_after:
+            self._examine_again()
 
     def _examine_again(self) -> None:
-        if time.monotonic() >= self._examine_after:
-            self._client.start(self._examination.run(_SECONDS), self._tell_front_ends)
+        self._client.start(self._examination.run(_SECONDS), self._tell_front_ends)
 
-    def _tell_front_ends(self, outcome: Outcome) -> None:
-        cause = self._explain(outcome) if outcome.trial.symptom else None
-        if cause:
-            self._examine_after = time.monotonic() + _SECONDS_BETWEEN_EXAMINATIONS
+    def _tell_front_ends(self, outcome: Outcome | None) -> None:
+        cause = None
+        if outcome is None:
+            logger.warning("The audit compares nothing. %s", self._client.excuse)
+        elif outcome.trial.symptom:
+            cause = self._explain(outcome, self._description.remedies)
+            self._examine_after = self._now() + _SECONDS_BETWEEN_EXAMINATIONS
+            wake_after(self._engine, _SECONDS_BETWEEN_EXAMINATIONS)
             logger.error("The audit's start-up check now fails. %s", cause)
         else:
             logger.warning("The audit's start-up check passes.")
-        if self.options.enforcing:
+        if self._enforcing:
             self._is_condemned = bool(cause)
             self._client.notices.append(EngineCoreOutput(NOTICE, [], stop_reason=cause))
 
-    def _conclude(self, outcome: Outcome, seconds: float) -> None:
+    def _examine_first(self) -> None:
+        examination, client = self._examination, self._client
+        started, started_by_clock = time.monotonic(), self._now()
+
+        def is_late() -> bool:
+            may_stop = examination.outcome is not None and not examination.is_in_doubt
+            spent = self._now() - started_by_clock
+            return spent > (DEADLINE if may_stop else _LAST_DEADLINE)
+
+        client.start(self._first_check(), lambda _: None)
+        step_until_idle(self._engine, is_late)
+        if was_late := client.is_busy:
+            client.stop()
+            step_until_idle(self._engine, lambda: False)
+        outcome, seconds = examination.outcome, time.monotonic() - started
+        why_stopped = "It ran out of time." if was_late else client.excuse
+        if outcome and (outcome.trial.symptom or outcome.is_marginal):
+            return self._refuse(outcome)
+        if outcome is None and self._restart.evidence:
+            raise StartupError(f"The audit compares nothing. {why_stopped}")
+        if outcome is None:
+            return logger.warning("The audit compares nothing. %s", why_stopped)
+        logger.info(
+            "The audit passes, up to %d tokens, in %.1f s. The largest gap is %.4f "
+            "nats a token, and %.2f are allowed.",
+            *(outcome.longest, seconds, outcome.trial.gap, outcome.trial.limit),
+        )
+        if why_stopped:
+            logger.warning("The audit leaves out its longer prompts. %s", why_stopped)
+
+    def _first_check(self) -> Check[Outcome]:
+        if evidence := self._restart.evidence:
+            return self._examination.repeat(evidence)
+        if self.team.clock.counts_steps:  # each rank's process has an age of its own
+            return self._examination.run(0)
+        # A forked engine is younger than the start-up that its user has waited for.
+        starter = multiprocessing.parent_process()
+        age = time.time() - psutil.Process(starter and starter.pid).create_time()
+        return self._examination.run(min(_SECONDS, _SHARE_OF_STARTUP * age))
+
+    def _refuse(self, outcome: Outcome) -> None:
+        """Unless the failure is the model's own, which is for preflight to name."""
         trial, fault = outcome.trial, self._client.last_fault
         if not trial.symptom:
-            return logger.info(
-                "The audit passes, up to %d tokens, in %.1f s. The largest gap is %.4f "
-                "nats a token, and %.2f are allowed.",
-                *(outcome.longest, seconds, trial.gap, trial.limit),
-            )
+            refusal = Refusal(str(outcome), is_marginal=True)
+            message = f"Its gap of {trial.gap:.2f} nats a token is much the same."
+            raise StartupError(message, refusal.to_json())
         if trial.failure and not fault:  # refused, with no number at fault
             return logger.warning("The audit compares nothing. %s", trial)
         found = fault.diagnosis if fault and trial.failure else None
-        if outcome.culprit:
-            self._remedies = []
-        elif found:
-            self._remedies = [r for r in self._remedies if found.kernel in r.suspects]
-        is_a_kernels = found and str(found.where).startswith("nan") and self._remedies
+        remedies = [] if outcome.culprit else self._description.remedies
+        if found:
+            remedies = [r for r in remedies if found.kernel in r.suspects]
+        is_a_kernels = found and str(found.where).startswith("nan") and remedies
         if outcome.fails_always and not is_a_kernels:
             return logger.warning("The audit compares nothing: short prompts fail too.")
-        if not self.options.enforcing:
+        cause = self._explain(outcome, remedies)
+        if not self._enforcing:
             self.team.count(DISAGREEMENTS)
-            return logger.error("The audit would stop here. %s", self._explain(outcome))
-        raise StartupError(
-            f"The audit refuses to serve. {self._explain(outcome)}",
-            details=[str(outcome), *map(asdict, self._remedies)],
-        )
+            return logger.error("The audit would stop here. %s", cause)
+        refusal = Refusal(str(outcome), outcome.evidence, tuple(remedies))
+        raise StartupError(f"The audit refuses to serve. {cause}", refusal.to_json())
 
-    def _explain(self, outcome: Outcome) -> str:
+    def _explain(self, outcome: Outcome, remedies: list[Remedy]) -> str:
         if outcome.culprit:
             return str(outcome)
-        flags = "".join(f"{remedy.flag}, or " for remedy in self._remedies)
+        flags = "".join(f"{remedy.flag}, or " for remedy in remedies)
         return f"{outcome} Try {flags}`vllm-platform selftest`."
 
 
-def _standard(config: Any) -> Standard:
-    speculation, model = config.speculative_config, config.model_config
-    is_lossy = speculation and speculation.rejection_sample_method in (
-        "synthetic",
-        "fly",
-    )
-    floor = 0.25 if model.dtype == torch.bfloat16 or model.quantization else 0.1
-    # Some kernels prefill from the keys as they were before the cache rounded them.
-    if has_narrow_cache(config):
-        floor = 0.5
-    return Standard(floor, is_greedy=not (is_lossy or model.logits_processors))
-
-
-def _drain(engine: Any) -> None:
-    """Steps until there is no work. No client is there yet to take the outputs."""
-    with replaced(engine.scheduler, "make_stats", lambda *_, **__: None):
-        while engine.scheduler.has_requests() or engine.batch_queue:
-            engine.post_step(engine.step_fn()[1])
-
-
-@cache
-def _call_before_serving() -> None:
-    """Plugins load inside the engine's constructor, which is too late to wrap it."""
-    starting: list[Any] = []
-
-    @patch(core.EngineCore, "_initialize_effective_attention_block_size")
-    def _(stock: Stock, self: Any) -> None:
-        stock(self)
-        starting[:] = [self]
-
-    @patch(core, "enable_envs_cache")  # its last statement
-    def _(stock: Stock) -> None:
-        stock()
-        engine = starting.pop() if starting else None
-        team = engine and getattr(engine.scheduler, "guards", None)
-        if engine and team and "audit" in team.parts:
-            try:
-                with keeping_last_words():
-                    team.parts["audit"].before_serving(engine)
-            except Exception:
-                engine.model_executor.shutdown()
-                raise
+def _is_shaken(request: AuditRequest) -> bool:
+    return isinstance(request.ask, Score) and request.ask.shaken

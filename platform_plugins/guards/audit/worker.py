@@ -7,14 +7,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from vllm import SamplingParams
-from vllm.exceptions import VLLMValidationError
 from vllm.v1.worker.gpu.sample import prompt_logprob
 
-from platform_plugins.checks.agreement import ADDED
-from platform_plugins.guards.audit.examination import longest_request
-from platform_plugins.guards.audit.remedies import has_narrow_cache, remedies
+from platform_plugins.guards.audit.remedies import remedies
 from platform_plugins.guards.audit.scheduler import Describe, Description, Uncompiled
+from platform_plugins.guards.audit.scope import Scope, has_narrow_cache
 from platform_plugins.guards.base import Mail, WorkerPart
 from platform_plugins.guards.held_model import HeldModel
 from platform_plugins.guards.tracing import Kind
@@ -26,7 +23,8 @@ _CACHE_ROUNDING = 2**-3
 
 class AuditWorker(WorkerPart):
     def loaded(self) -> None:
-        self.obstacle = _obstacle(self.config)
+        self._scope = Scope(self.owner)
+        self.obstacle = self._scope.obstacle
         if not self.obstacle and self.owner.prompt_logprobs_worker:
             mix_into(self.owner.prompt_logprobs_worker, _ScoringOnlyWantedRows)
 
@@ -37,8 +35,15 @@ class AuditWorker(WorkerPart):
         found = list(remedies(self.config, model.layers))
         # Headroom has seen these tokens, so they overflow nothing.
         words = tuple(dict.fromkeys(model.calibration_tokens))
-        is_eager = self.config.model_config.enforce_eager
-        findings.put(Description(words, not is_eager, found))
+        description = Description(
+            words,
+            self._scope.standard,
+            self._scope.longest,
+            is_batch_dependent=self._scope.rope_limit is not None,
+            has_step_cache=not self.config.model_config.enforce_eager,
+            remedies=found,
+        )
+        findings.put(description)
 
     @contextmanager
     def obeying(self, step: Any, orders: Mail) -> Iterator[None]:
@@ -73,7 +78,8 @@ def _shake(
                 ]
                 chance = np.random.default_rng(rows.shape[-1])
                 moves = chance.uniform(-size, size, rows.shape[-1]).astype(np.float32)
-                rows.copy_(rows.float() * (1 + torch.from_numpy(moves).to(rows.device)))
+                # In place: vLLM leaves no memory for a copy.
+                rows.addcmul_(rows, torch.from_numpy(moves).to(rows.device, rows.dtype))
     return result
 
 
@@ -105,41 +111,3 @@ class _ScoringOnlyWantedRows(Mixin):
 
         with replaced(prompt_logprob, "compute_prompt_logprobs_with_chunking", score):
             return compute()
-
-
-def _has_adapted_head(config: Any) -> bool:
-    try:
-        if config.lora_config:
-            config.lora_config.validate_prompt_logprobs(
-                SamplingParams(prompt_logprobs=1)
-            )
-    except VLLMValidationError:
-        return True
-    return False
-
-
-def _obstacle(config: Any) -> str | None:
-    model, parallel = config.model_config, config.parallel_config
-    if model.runner_type != "generate":  # nothing to do, which is not being off
-        return None
-    obstacles = {
-        "the weights are dummies": config.load_config.load_format == "dummy",
-        "a connector may serve only half of a request": (
-            config.kv_transfer_config
-            or config.ec_transfer_config
-            or config.is_mm_encoder_only
-        ),
-        "the model does not decode from text alone": (
-            model.is_encoder_decoder or model.is_diffusion
-        ),
-        "data-parallel experts must all step together": (
-            parallel.data_parallel_size > 1 and model.is_moe
-        ),
-        "this configuration cannot score a prompt": (
-            config.cache_config.kv_sharing_fast_prefill
-            or model.max_logprobs == 0
-            or _has_adapted_head(config)
-            or longest_request(config) < ADDED + 16
-        ),
-    }
-    return next((why for why, holds in obstacles.items() if holds), None)

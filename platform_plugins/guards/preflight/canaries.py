@@ -76,7 +76,8 @@ def plant(model: torch.nn.Module, is_whole: bool, with_head: bool) -> list[Canar
         for leaf, parameter in module.named_parameters(recurse=False):
             markable = parameter.dtype in _MARKERS and _MARKED.fullmatch(leaf)
             is_real = parameter.ndim and parameter.numel() and not parameter.is_meta
-            if markable and is_real and id(parameter) not in seen:
+            is_needed = markable and not _is_optional(module, leaf)
+            if is_needed and is_real and id(parameter) not in seen:
                 seen.add(id(parameter))  # a tied head is its embedding
                 canaries.append(Canary(name, module, leaf, module not in language))
     return canaries
@@ -112,6 +113,18 @@ def _required_modules(
             )
         if required and not name.startswith(optional):
             yield name, module
+
+
+def _is_optional(module: Any, leaf: str) -> bool:
+    """Whether the layer is right without it, and has it only in case a file does."""
+    if leaf.endswith("qzeros"):  # vLLM's GPTQ is symmetric
+        return "GPTQ" in type(module.quant_method).__name__
+    if not leaf.endswith("bias"):
+        return False
+    if isinstance(module, RoutedExperts):
+        return not module.moe_config.has_bias
+    # vllm-ascend gives every RMS norm a bias, if the checkpoint has one for any.
+    return any("RMSNorm" in cls.__name__ for cls in type(module).__mro__)
 
 
 def _first_cells(module: Any, parameter: Any) -> tuple[torch.Tensor, ...]:

@@ -108,6 +108,7 @@ class CheckedLoader(BaseModelLoader):
     ) -> None:
         try:
             suspects = values.unfit_parameters(model)
+            suspects = list(filter(stream.may_have_spoilt, suspects))
         finally:
             unfilled = canaries.collect(planted)
         names = stream.names

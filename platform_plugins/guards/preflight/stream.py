@@ -22,6 +22,7 @@ _KINDS = {
     ),
     **dict.fromkeys((*_SCALES, "input_scale"), "FP8 or another scaled format"),
 }
+_INPUT_SCALE = re.compile(r"input_(global_)?scale$")
 _BLOCKS = r"^(?:model\.|transformer\.)?(?:layers|h)"
 
 
@@ -39,6 +40,7 @@ class Stream:
         self.names: dict[str, torch.dtype] = {}
         self._by_identity: dict[int, str] = {}
         self._last = ""
+        self._has_unfit_input_scale = False
 
     def watch(
         self, tensors: Iterable[tuple[str, torch.Tensor]]
@@ -49,9 +51,15 @@ class Stream:
             if self._num_blocks and (fault := self._extra_block(name)):
                 self._num_blocks = None
                 self._report(fault)
+            if _INPUT_SCALE.search(name) and not tensor.float().isfinite().all():
+                self._has_unfit_input_scale = True
             self.names[name], self._by_identity[id(tensor)] = tensor.dtype, name
             self._last = name
             yield name, tensor
+
+    def may_have_spoilt(self, parameter: str) -> bool:
+        """vLLM leaves NaN in the input scales that a checkpoint has no use for."""
+        return self._has_unfit_input_scale or not _INPUT_SCALE.search(parameter)
 
     def report_size(self, tensor: torch.Tensor, why: str) -> None:
         self._report(f"{self._by_identity.get(id(tensor), self._last)} {why}")

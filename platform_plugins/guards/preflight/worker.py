@@ -15,8 +15,12 @@ from platform_plugins.guards.preflight.adapters import checking_adapters
 from platform_plugins.guards.preflight.loader import CheckedLoader, harmless, report
 from platform_plugins.log import get_logger
 from platform_plugins.mixing import Stock, mix_into, replaced
+from platform_plugins.quantization.gguf.loader import GgufLoader
 
 logger = get_logger(__name__)
+
+# Others may fill the model in ways that preflight would take for a fault.
+_READ_LOADERS = (model_loader.DefaultModelLoader, GgufLoader)
 
 
 class PreflightWorker(WorkerPart):
@@ -25,7 +29,7 @@ class PreflightWorker(WorkerPart):
     @contextmanager
     def loading(self) -> Iterator[None]:
         load, stock = self.config.load_config, model_loader.get_model_loader
-        if not hasattr(stock(load), "get_all_weights"):
+        if not issubclass(model_loader.get_model_loader_cls(load), _READ_LOADERS):
             self.obstacle = f"it does not read the {load.load_format} load format"
         # The runner loads the target, and `model_loader.get_model` any draft.
         with (
@@ -79,7 +83,7 @@ class PreflightWorker(WorkerPart):
     def _checked(self, stock: Stock, is_draft: bool, load_config: Any) -> Any:
         loader = stock(load_config)
         is_known = not is_draft or self.config.speculative_config
-        if is_known and hasattr(loader, "get_all_weights"):
+        if is_known and isinstance(loader, _READ_LOADERS):
             mix_into(loader, CheckedLoader)
             loader.team, loader.is_draft = self.team, is_draft
         return loader

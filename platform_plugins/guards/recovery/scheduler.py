@@ -18,7 +18,7 @@ from platform_plugins.guards.recovery.policy import (
     Retries,
     Widenings,
 )
-from platform_plugins.guards.sentinel.fault import Diagnosis, Fault
+from platform_plugins.guards.sentinel.fault import Diagnosis, Fault, OwnRequest
 from platform_plugins.guards.sentinel.scheduler import SentinelScheduler
 
 
@@ -29,7 +29,8 @@ class Trace:
 
 @dataclass(frozen=True)
 class Diagnose:
-    request_ids: tuple[str, ...]
+    may_widen: dict[str, bool]
+    """For each request, by its id."""
     settle: bool
     """Make a widened model fast again."""
     narrow_to: Plan | None
@@ -49,9 +50,10 @@ class RecoveryScheduler(SchedulerPart):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._sentinel: SentinelScheduler = self.team.parts["sentinel"]
+        self._now = self.team.clock.now
         self._retries: WeakKeyDictionary[Request, Retries] = WeakKeyDictionary()
         # So that a poisonous prompt stays cheap when it comes again.
-        self._hopeless: TTLCache[Hashable, Diagnosis] = TTLCache(1024, ttl=60)
+        self._hopeless: TTLCache[Hashable, Diagnosis] = TTLCache(1024, 60, self._now)
         self._undiagnosed: dict[str, tuple[Request, Fault]] = {}
         self._widenings = Widenings()
         self._cached_before_trials: list[object] = []
@@ -84,16 +86,8 @@ class RecoveryScheduler(SchedulerPart):
         else:
             request.drop_stale_output = True
 
-    def limit_tokens(self, budget: int) -> int:
-        """vLLM leaves memory for a compiled step, and an uncompiled one takes more."""
-        config = self.config.scheduler_config
-        can_split = (
-            config.enable_chunked_prefill and not config.disable_chunked_mm_input
-        )
-        if not (can_split and (self._uncompiled or self._traced())):
-            return budget
-        # A hybrid model's prompt advances by whole blocks.
-        return min(budget, max(budget // 2, self.owner.block_size))
+    def runs_uncompiled(self) -> bool:
+        return self._uncompiled or bool(self._traced())
 
     def order(self, step: Any, orders: Mail) -> None:
         if (traced := self._traced()) and (
@@ -109,7 +103,11 @@ class RecoveryScheduler(SchedulerPart):
 
     def ask(self, orders: Mail) -> None:
         settle = self._should_settle()
-        orders.put(Diagnose(tuple(self._undiagnosed), settle, self._narrow_to))
+        may_widen = {
+            request_id: not isinstance(request, OwnRequest)
+            for request_id, (request, _) in self._undiagnosed.items()
+        }
+        orders.put(Diagnose(may_widen, settle, self._narrow_to))
         self._narrow_to = None
         if settle:
             self._widenings.keep_all()
@@ -129,12 +127,12 @@ class RecoveryScheduler(SchedulerPart):
                 self._preempt(request)
         for request_id, diagnosis in report.diagnoses.items():
             request, fault = self._undiagnosed.pop(request_id)
-            self.team.count(TRACED)
+            self.team.count_for(request, TRACED)
             if diagnosis.widening:
                 if not self._widenings.are_on_trial:
                     self._cached_before_trials = scrubber.cached_blocks()
                 self._widenings.add(request, diagnosis.widening)
-                self._settle_by = time.monotonic() + SECONDS_BEFORE_SETTLING
+                self._settle_by = self._now() + SECONDS_BEFORE_SETTLING
             if request.is_finished():  # its client has left
                 continue
             fault, retries = replace(fault, diagnosis=diagnosis), self._retries[request]
@@ -147,7 +145,7 @@ class RecoveryScheduler(SchedulerPart):
 
     def _retry(self, action: str, request: Request, fault: Fault) -> None:
         self._sentinel.log(f"Recovery {action}", request, fault)
-        self.team.count(RECOMPUTED)
+        self.team.count_for(request, RECOMPUTED)
 
     def _preempt(self, request: Request) -> None:
         self.owner.running.remove(request)
@@ -166,7 +164,7 @@ class RecoveryScheduler(SchedulerPart):
         if self.owner.pause_state != PauseState.UNPAUSED:
             return False
         is_idle = not self.owner.has_unfinished_requests()
-        is_due = time.monotonic() >= self._settle_by and self._widenings.have_cured
+        is_due = self._now() >= self._settle_by and self._widenings.have_cured
         return is_idle or (is_due and not self._traced())
 
 

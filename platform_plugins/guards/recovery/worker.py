@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
+
 from platform_plugins.guards import advice
 from platform_plugins.guards.base import Mail, WorkerPart
 from platform_plugins.guards.headroom.peaks import (
@@ -73,8 +75,8 @@ class RecoveryWorker(WorkerPart):
         findings.put(report := Report())
         if asked.narrow_to is not None:
             report.outdates_cache = self._headroom.narrow(asked.narrow_to)
-        for request_id in asked.request_ids:
-            report.diagnoses[request_id] = self._diagnose(request_id, report)
+        for request_id, may_widen in asked.may_widen.items():
+            report.diagnoses[request_id] = self._diagnose(request_id, may_widen, report)
         if asked.settle:
             self._settling = self._settling or self._headroom.settle()
             if next(self._settling, "done") == "done":
@@ -82,21 +84,24 @@ class RecoveryWorker(WorkerPart):
         report.settling = self._settling is not None
         report.uncompiled = self._model.step_cache.is_stale
 
-    def _diagnose(self, request_id: str, report: Report) -> Diagnosis:
+    def _diagnose(self, request_id: str, may_widen: bool, report: Report) -> Diagnosis:
         stages = gather(self._findings.pop(request_id, None))
         found = [list(filter(None, ranks)) for ranks in stages]
         findings = [finding for ranks in found for finding in ranks]
         bad = first_bad(merge([[f.peaks for f in ranks] for ranks in found]))
         bad = bad or next((f.collapse for f in findings if f.collapse), None)
+        in_float16 = self._model.dtype == torch.float16
         if bad is None:
-            return Diagnosis(advice.for_head(self.config))
+            return Diagnosis(advice.for_head(self.config), is_overflow=in_float16)
         value = f"{bad.value:.3g}" if bad.value else "a collapse to zero"
         diagnosis = partial(Diagnosis, where=f"{value} in {bad}", kernel=bad.kernel)
         if math.isfinite(bad.value):
             return diagnosis(advice.DAMAGED_WEIGHTS)
         if math.isnan(bad.value) and bad.site is None:
             return diagnosis(advice.for_kernel(self.config))
-        site = bad.site or ""
+        site, diagnosis = bad.site or "", partial(diagnosis, is_overflow=in_float16)
+        if not may_widen:
+            return diagnosis(advice.for_overflow(self.config))
         if self._headroom is None:
             return diagnosis(
                 advice.for_overflow(self.config, self.team.off["headroom"])

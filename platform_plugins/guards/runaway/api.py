@@ -2,7 +2,6 @@
 
 import copy
 import hashlib
-import json
 import random
 import threading
 import time
@@ -24,10 +23,10 @@ from vllm.v1.structured_output.utils import allocate_token_bitmask
 
 from platform_plugins.guards.base import ApiPart
 from platform_plugins.guards.runaway import sandbox
+from platform_plugins.log import get_logger
 
-MAX_CHARACTERS = 256 * 1024
-# xgrammar's time grows with their square, so waiting for the sandbox would be slow.
-MAX_OPTIONAL_PROPERTIES = 500
+logger = get_logger(__name__)
+
 THREADS = 8
 _LIBRARIES = ("xgrammar", "llguidance.hf", "vllm.v1.structured_output.backend_outlines")
 _WALK_TOKENS, _WALK_SECONDS = 32, 0.25
@@ -44,7 +43,9 @@ class GrammarRefused(VLLMClientError):
 class RunawayApi(ApiPart):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self._tokenizer = self.owner.tokenizer if self.options.enforcing else None
+        # Each rank's trial would take its own time, and so reach its own verdict.
+        can_refuse = self.options.enforcing and not self.team.clock.counts_steps
+        self._tokenizer = self.owner.tokenizer if can_refuse else None
         self._manager: StructuredOutputManager | None = None
         self._pool = ThreadPoolExecutor(THREADS, "grammar-trial")
         self._verdicts: TTLCache[object, Future[str]] = TTLCache(4096, ttl=3600)
@@ -69,35 +70,45 @@ class RunawayApi(ApiPart):
             return self._verdicts[key]
 
     def check_params(self, params: Any) -> None:
-        if (verdict := self.pending(params)) and (why := verdict.result()):
-            raise GrammarRefused(why)
+        if (verdict := self.pending(params)) is None:
+            return
+        if verdict.exception():  # which says nothing of the grammar's next request
+            with self._verdicts_lock:
+                self._verdicts.pop(_key(params), None)
+        _obey(verdict.result)
 
     def _parse(self, params: SamplingParams) -> None:
         """vLLM parses some grammars as it reads a request, before it has a verdict."""
         key = "parse", _key(params)
         with self._verdicts_lock:
             known = self._verdicts.get(key) or self._verdicts.get(key[1])
-        if known is None or not known.done():
-            known = Future()
-            known.set_result(_bounded(params, partial(self._only_parse, params)))
-            with self._verdicts_lock:
-                self._verdicts[key] = known
-        if why := known.result():
-            raise GrammarRefused(why)
+        if known is not None and known.done() and not known.exception():
+            _obey(known.result)
+        else:
+            _obey(partial(self._try_parsing, key, params))
         _stock_parse(params)
 
-    def _only_parse(self, params: SamplingParams) -> str:
-        with suppress(Exception):  # which the caller then gets from vLLM itself
-            _stock_parse(params)
-        return ""
+    def _try_parsing(self, key: object, params: SamplingParams) -> str:
+        def parse() -> str:
+            with suppress(Exception):  # which the caller then gets from vLLM itself
+                _stock_parse(params)
+            return ""
+
+        verdict: Future[str] = Future()
+        verdict.set_result(_bounded(parse))
+        with self._verdicts_lock:
+            self._verdicts[key] = verdict
+        return verdict.result()
 
     def _judge(self, params: SamplingParams) -> str:
-        while (why := _bounded(params, partial(self._try, params))).startswith("?"):
+        while (why := _bounded(partial(self._try, params))).startswith("?"):
             # Reading the vocabulary is slow, so every later fork inherits the result.
             with self._backends_lock:
                 self._manager = self._manager or self._new_manager()
                 try:
                     self._manager._get_backend(why[1:])
+                except OSError:
+                    raise
                 except Exception as error:  # noqa: BLE001 - the client gets it
                     return f"needs {why[1:]}, which cannot read this model: {error}"
         return why
@@ -132,16 +143,30 @@ class RunawayApi(ApiPart):
         build = partial(backend.compile_grammar, *get_structured_output_key(constraint))
         try:
             _walk(sandbox.in_background(build), model.get_vocab_size())
+        except OSError:
+            raise
         except Exception as error:  # noqa: BLE001 - the client gets it
             return f"does not compile: {str(error).strip()}"
         return ""
 
 
-def _bounded(params: SamplingParams, work: Callable[[], str]) -> str:
+def _obey(verdict: Callable[[], str]) -> None:
+    try:
+        why = verdict()
+    except sandbox.Killed:
+        why = "was ended by the system as it compiled, perhaps for want of memory"
+    except OSError as error:
+        logger.warning("The runaway guard serves a grammar untried: %r.", error)
+        return
+    if why:
+        raise GrammarRefused(why)
+
+
+def _bounded(work: Callable[[], str]) -> str:
+    """Why the grammar is refused, or ""."""
     for module in _LIBRARIES:  # or each fork would, and be charged for it
         import_module(module)
     try:
-        check_size(get_structured_output_key(params.structured_outputs)[1])
         return sandbox.run_bounded(work)
     except sandbox.TooCostly as why:
         return str(why)
@@ -168,26 +193,6 @@ def why_given_up(grammar: Any) -> str:
     """llguidance bounds its own work, and then allows only the end token."""
     matcher = getattr(grammar, "ll_matcher", None)
     return str(matcher.get_error()).partition("\n")[0] if matcher else ""
-
-
-def check_size(text: str) -> None:
-    def visit(node: dict[str, Any]) -> dict[str, Any]:
-        properties, required = node.get("properties"), node.get("required")
-        optional = len(properties) if isinstance(properties, dict) else 0
-        optional -= len(required) if isinstance(required, list) else 0
-        if optional > MAX_OPTIONAL_PROPERTIES:
-            raise sandbox.TooCostly(
-                f"has an object with {optional} optional properties, but at most "
-                f"{MAX_OPTIONAL_PROPERTIES} are supported"
-            )
-        return node
-
-    if len(text) > MAX_CHARACTERS:
-        raise sandbox.TooCostly(
-            f"has {len(text)} characters, but at most {MAX_CHARACTERS} are supported"
-        )
-    with suppress(ValueError, RecursionError):  # it need not be JSON
-        json.loads(text, object_hook=visit)
 
 
 def _key(params: SamplingParams) -> bytes:

@@ -83,7 +83,8 @@ class MeteredGrammar(StructuredOutputGrammar):
 
 
 class MeteredGrammars(StructuredOutputManager):
-    def start(self) -> None:
+    def start(self, is_timed: bool) -> None:
+        self._is_timed = is_timed
         self.dropped: dict[str, str] = {}
         """Why, for each request that no grammar constrains any more."""
         # vLLM has one for two cores, so a slow grammar would hold up the others.
@@ -95,8 +96,10 @@ class MeteredGrammars(StructuredOutputManager):
         if request.sampling_params.structured_outputs.disable_any_whitespace:
             backend = copy.copy(backend)
             backend.disable_any_whitespace = True
-        grammar = mix_into(super()._create_grammar(request, backend), MeteredGrammar)
-        grammar.on_drop = partial(self.dropped.__setitem__, request.request_id)
+        grammar = super()._create_grammar(request, backend)
+        if self._is_timed:
+            on_drop = partial(self.dropped.__setitem__, request.request_id)
+            mix_into(grammar, MeteredGrammar).on_drop = on_drop
         return grammar
 
     def grammar_bitmask(self, requests: Any, request_ids: list[str], *args: Any) -> Any:
@@ -106,6 +109,8 @@ class MeteredGrammars(StructuredOutputManager):
 
     def watched(self, work: Callable[[], T], batch: Sequence[Request]) -> T:
         """Starts `work` again without each grammar in which it gets stuck."""
+        if not self._is_timed:
+            return work()
         future: Future[T] = Future()
         threading.Thread(target=_run, args=(work, future), daemon=True).start()
         while not wait([future], timeout=0.05).done:

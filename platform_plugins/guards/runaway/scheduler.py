@@ -26,7 +26,7 @@ class RunawayScheduler(SchedulerPart):
         self._meter: MeteredGrammars | None = None
         if self._tokenizer is not None and self.options.enforcing:
             self._meter = mix_into(grammars, MeteredGrammars)
-            self._meter.start()
+            self._meter.start(is_timed=not self.team.clock.counts_steps)
 
     def inspect(self, output: Any, orders: Mail) -> None:
         while self._meter and self._meter.dropped:

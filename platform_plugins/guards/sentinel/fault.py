@@ -38,6 +38,8 @@ class Diagnosis:
     kernel: str | None = None
     widening: dict[str, int] = field(default_factory=dict)
     """What is now in effect to cure it."""
+    is_overflow: bool = False
+    """Of float16, which is the model's doing and not a kernel's."""
 
     def __str__(self) -> str:
         if self.where is None:
@@ -103,7 +105,12 @@ class Fault:
 
 
 class OwnRequest(Request):
-    """A guard's. Its faults are kept for that guard, and stay out of the log."""
+    """A guard's. Its faults are kept for that guard, stay out of the log and the
+    counters, and change nothing in the model."""
+
+    is_guards_own = True
+    is_traced = False
+    """Whether recovery looks for the cause of its faults."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

@@ -18,6 +18,9 @@ from platform_plugins.kernels.row_scan import (
     first_emitted_flag,
     pack_flags,
 )
+from platform_plugins.log import get_logger
+
+logger = get_logger(__name__)
 
 
 class RowWatch:
@@ -29,6 +32,7 @@ class RowWatch:
         self.sharded = sharded
         self.flat = True
         """Whether the model is at fault for a row whose logits are all equal."""
+        self._has_missed_a_step = False
         self._before_grammar: torch.Tensor | None = None
         # A list, because the rejection sampler takes a large batch in chunks.
         self._flags: list[torch.Tensor] = []
@@ -46,6 +50,13 @@ class RowWatch:
         self._flags.append(flags)
 
     def attach_flags(self, output: SamplerOutput, batch: InputBatch) -> SamplerOutput:
+        if not self._flags:
+            # A model's own sampler has drawn its tokens inside a fused kernel.
+            self._before_grammar = None
+            if not self._has_missed_a_step:
+                logger.warning("The sentinel does not see steps with a fused sampler.")
+            self._has_missed_a_step = True
+            return output
         flags = self._flags[0] if len(self._flags) == 1 else torch.cat(self._flags)
         if self._before_grammar is not None:
             flags = pack_flags(self._before_grammar, flags)

@@ -50,15 +50,18 @@ class SentinelScheduler(SchedulerPart):
                 continue
             if request.drop_stale_output and request.num_stale_output_tokens > 0:
                 continue
-            self.team.count(FLAGGED, fault.cause)
+            self.team.count_for(request, FLAGGED, fault.cause)
             if not self.options.enforcing:
                 if request not in self._observed:
                     self._observed.add(request)
                     self.log("The sentinel would stop", request, fault)
                 continue
             if fault.model_at_fault:
-                self.team.count(EVICTED, amount=self.scrubber.evict(request))
-            if fault.model_at_fault and (recovery := self.team.parts.get("recovery")):
+                evicted = self.scrubber.evict(request)
+                self.team.count_for(request, EVICTED, amount=evicted)
+            recovery = self.team.parts.get("recovery")
+            is_wanted = not isinstance(request, OwnRequest) or request.is_traced
+            if fault.model_at_fault and recovery and is_wanted:
                 recovery.take_over(request, fault, orders)
             else:
                 self.fail(request, fault)

@@ -17,6 +17,9 @@ def install(card):
     torch.cuda._device_count_nvml = torch.cuda._device_count_amdsmi = lambda: 4
     torch.cuda.is_available = lambda: False  # or torch would look for the card itself
     (_amd if card.is_amd else _nvidia)(card)
+    torch.ops._C_cuda_utils.get_max_shared_memory_per_block_device_attribute = (
+        lambda device: card.shared_memory_kib << 10
+    )
 
 
 def _load_empty_libcuda():
@@ -47,14 +50,12 @@ def _nvidia(card):
         nvmlShutdown=lambda: None,
         nvmlDeviceGetCount=lambda: 4,
         nvmlDeviceGetHandleByIndex=lambda index: index,
+        nvmlDeviceGetUUID=lambda index: f"GPU-{index}",
         nvmlDeviceGetName=lambda _: card.name,
         nvmlDeviceGetCudaComputeCapability=lambda _: capability,
         nvmlDeviceGetMemoryInfo=lambda _: types.SimpleNamespace(
             total=card.memory_gib << 30
         ),
-    )
-    torch.ops._C_cuda_utils.get_max_shared_memory_per_block_device_attribute = (
-        lambda device: 64 << 10
     )
     torch.cuda.get_device_capability = lambda device=None: capability
 

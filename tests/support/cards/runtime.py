@@ -63,7 +63,7 @@ def _describe_device(card):
     torch.cuda.get_device_properties = lambda device=None: properties
     torch.accelerator.device_count = lambda: 4
     torch.accelerator.current_device_index = torch.cuda.current_device = lambda: 0
-    torch.accelerator.set_device_index = lambda device: None
+    torch.accelerator.set_device_index = torch.cuda.set_device = lambda device: None
 
 
 def _interpret_every_kernel():

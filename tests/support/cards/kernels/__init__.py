@@ -34,7 +34,7 @@ def stands_in_for(name, schema=None):
 
 
 def install(card):
-    from tests.support.cards.kernels import caches, layers  # noqa: F401
+    from tests.support.cards.kernels import caches, float8, layers  # noqa: F401
 
     if card.is_amd:
         from tests.support.cards.kernels import radeon  # noqa: F401

@@ -1,6 +1,7 @@
-"""FlashAttention 3."""
+"""FlashAttention 2 and 3."""
 
 import torch
+import vllm.vllm_flash_attn._vllm_fa2_C
 import vllm.vllm_flash_attn._vllm_fa3_C  # noqa: F401
 
 from tests.support.cards.kernels import stands_in_for
@@ -31,6 +32,13 @@ def fwd(q, k, v, out, cu_seqlens_q, page_table, scheduler_metadata, **options):
         if len(keys) and len(q[rows]):
             out[rows], log_sums[:, rows] = _attend(q[rows], keys, values, **options)
     return [out, log_sums, torch.empty(0), torch.empty(0)]
+
+
+@stands_in_for("_vllm_fa2_C::varlen_fwd")
+def varlen_fwd(block_table, alibi_slopes, **options):
+    assert alibi_slopes is None
+    others = {"page_table": block_table, "scheduler_metadata": None, "s_aux": None}
+    return fwd(**options, **others)[:2]
 
 
 @stands_in_for("_C::merge_attn_states")

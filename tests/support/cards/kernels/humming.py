@@ -7,7 +7,7 @@ from functools import cache
 import torch
 
 from tests.support.cards.kernels import stands_in_for
-from tests.support.cards.kernels.integers import dequantize, matmul, unpack
+from tests.support.cards.kernels.integers import dequantize, matmul, pack, unpack
 
 
 def install(card):
@@ -23,9 +23,9 @@ def install(card):
         sm_version=version,
         sm_major=version // 10,
         sm_minor=version % 10,
-        sm_count=40 if version == 75 else 132,
-        max_smem_size=(64 if version == 75 else 227) << 10,
-        max_threads_per_sm=1024 if version == 75 else 2048,
+        sm_count=card.num_cores,
+        max_smem_size=card.shared_memory_kib << 10,
+        max_threads_per_sm={75: 1024, 86: 1536, 89: 1536}.get(version, 2048),
         max_registers_per_sm=65536,
         l2_cache_size=(4 if version == 75 else 50) << 20,
         l2_cache_size_mb=4 if version == 75 else 50,
@@ -43,6 +43,10 @@ def install(card):
     )
     humming.ops.humming_gemm = _launch
     humming.ops.convert_weight = _to_sign_and_magnitude
+    humming.ops.unpack_weight = lambda words, bits, dtype=torch.int32: unpack(
+        words, bits
+    ).to(dtype)
+    humming.ops.pack_weight = pack
 
 
 def _to_sign_and_magnitude(words, source, _target, inplace=False, check_only=False):
@@ -52,7 +56,7 @@ def _to_sign_and_magnitude(words, source, _target, inplace=False, check_only=Fal
     values = unpack(words, bits).long() - middle
     if check_only:
         return (values > -middle).all().int()
-    codes = (values.abs() + middle * (values < 0)).unflatten(1, (-1, 32 // bits))
+    codes = (values.abs() + middle * (values < 0)).unflatten(-1, (-1, 32 // bits))
     return (codes << torch.arange(0, 32, bits)).sum(-1).int()
 
 

@@ -1,0 +1,25 @@
+"""Refusals by code that has no configuration at hand to read our options from.
+
+Only with the guards on do we refuse what vLLM alone would accept.
+"""
+
+from platform_plugins.log import get_logger
+from platform_plugins.options import Options
+
+logger = get_logger(__name__)
+
+_mode = "off"
+
+
+def follow(options: Options) -> None:
+    """These are the options of the engine that this process starts or serves."""
+    global _mode
+    _mode = options.guards
+
+
+def refuse(error: Exception, vllm_accepts: bool = True) -> None:
+    """If this returns, the caller goes on as vLLM would."""
+    if _mode == "on" or not vllm_accepts:
+        raise error
+    if _mode == "observe":
+        logger.warning("The guards would refuse this. %s", error)
