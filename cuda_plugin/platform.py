@@ -44,6 +44,14 @@ class CudaPluginPlatform(GpuPlatform, CudaPlatform):
         return super().sums_in_fp32(kernel)
 
     @classmethod
+    def gemm_order(cls, vllm_config: "VllmConfig") -> tuple[str, ...]:
+        order = super().gemm_order(vllm_config)
+        if vllm_config.model_config.use_mla and order[:1] == ("humming",):
+            # MLA reads an FP8 weight itself, in any layout that is not Marlin's.
+            return ("humming(?!fp8)", *order[1:])
+        return order
+
+    @classmethod
     def has_only_narrow_experts(cls, group_size: int) -> bool:
         # Of vLLM's other expert kernels only Humming reads every layout, in groups.
         has_other = has_humming() and group_size != -1
@@ -56,7 +64,8 @@ class CudaPluginPlatform(GpuPlatform, CudaPlatform):
 
     @classmethod
     def close_gemm_holes(cls, vllm_config: "VllmConfig") -> None:
-        from cuda_plugin.humming import forbid_stream_k
+        from cuda_plugin.humming import forbid_stream_k, refuse_short_blocks
 
         super().close_gemm_holes(vllm_config)
         forbid_stream_k()
+        refuse_short_blocks()

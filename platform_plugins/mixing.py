@@ -62,7 +62,9 @@ def patch(owner: object, name: str) -> Callable[[Stock], None]:
         def patched(*args: Any, **kwargs: Any) -> Any:
             return wrapper(stock, *args, **kwargs)
 
-        is_static = isinstance(inspect.getattr_static(owner, name), staticmethod)
+        # A class method's original is bound to its class already.
+        declared = inspect.getattr_static(owner, name)
+        is_static = isinstance(declared, staticmethod | classmethod)
         setattr(owner, name, staticmethod(patched) if is_static else patched)
 
     return install

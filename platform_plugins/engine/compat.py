@@ -41,3 +41,11 @@ def is_unset(setting: object) -> bool:
     from vllm.config import utils
 
     return setting is None or setting is getattr(utils, "_RUNTIME_DEFAULT", None)
+
+
+def humming_fp8_kernel() -> type:
+    """0.35 has the longer name."""
+    from vllm.model_executor.kernels import linear
+
+    found = getattr(linear, "HummingFp8LinearKernel", None)
+    return found or linear.HummingFP8ScaledMMLinearKernel

@@ -13,23 +13,22 @@ from functools import cache
 from vllm.model_executor.layers.quantization.utils.humming import priority
 from vllm.triton_utils.dispatcher import register_kernels
 
-from platform_plugins.hardware import Chip
-
 Candidate = type | Enum
 """A linear kernel's class, or a backend for experts."""
 
-_vllms_order = priority.prioritize_humming
 _ranks_experts = False
 
 
 @cache
-def rank_stock_gemms(chip: Chip, with_experts: bool) -> None:
+def rank_stock_gemms(order: tuple[str, ...], with_experts: bool) -> None:
+    vllms_order = priority.prioritize_humming
+
     def ranked(kernels: list[Candidate], *args: int | None) -> list[Candidate]:
-        kernels = _vllms_order(kernels, *args)
+        kernels = vllms_order(kernels, *args)
         are_experts = any(isinstance(kernel, Enum) for kernel in kernels)
         if are_experts and not (with_experts or _ranks_experts):
             return kernels
-        return _with_safe_ones_first(kernels, chip.gemm_order)
+        return _with_safe_ones_first(kernels, order)
 
     # Every list of linear and expert kernels passes through this function.
     register_kernels({f"{priority.__name__}.prioritize_humming": ranked})

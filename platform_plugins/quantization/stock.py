@@ -40,6 +40,8 @@ from platform_plugins.quantization.small_floats import SmallFloatFormat
 from platform_plugins.refusals import refuse
 
 Format = IntegerFormat | SmallFloatFormat
+# How vLLM says that it has no kernel for a layer. Their subclasses mean other things.
+_REFUSALS = (ValueError, NotImplementedError, RuntimeError)
 
 
 def choose_method(
@@ -56,8 +58,8 @@ def choose_method(
     can_stand_in = layer.can_be_packed = _can_stand_in(layer, weight_format)
     try:
         method = vllms_method()
-    except (ValueError, RuntimeError) as refusal:
-        if not can_stand_in or isinstance(refusal, torch.OutOfMemoryError):
+    except _REFUSALS as refusal:
+        if not (can_stand_in and type(refusal) in _REFUSALS):
             raise
         return ours(_why_refused(refusal))
     if isinstance(layer, RoutedExperts):
@@ -126,8 +128,10 @@ def _stand_by(method: Any, ours: Callable[[str], Any]) -> None:
         before = set(layer._parameters)
         try:
             method.create_weights(layer, *args, **kwargs)
-        except (ValueError, NotImplementedError) as refusal:
-            if layer.quant_method is not method:  # vLLM quantizes it anew
+        except _REFUSALS as refusal:
+            is_requantized = layer.quant_method is not method
+            # Here a plain RuntimeError would be torch's.
+            if is_requantized or type(refusal) not in _REFUSALS[:2]:
                 raise
             for name in layer._parameters.keys() - before:
                 delattr(layer, name)

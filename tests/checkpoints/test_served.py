@@ -5,14 +5,17 @@ import shutil
 import pytest
 from safetensors.torch import load_file
 
+from tests.stock.machine import Machine
 from tests.support.machines import SMALL, full
 from tests.support.models import byte_tokenizer, random_prompt, tiny_model
 from tests.support.oracle import assert_greedy
 from tests.support.quantize import Scheme, write_quantized
 from tests.support.rewriting import rewritten
 from tests.support.server import Server
+from tests.support.small_floats import Floats
 
 COMPRESSED = Scheme("compressed-tensors", symmetric=True)
+ONE_WORKER = {"distributed_executor_backend": "uni", "dtype": "bfloat16"}
 EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
 
 
@@ -138,3 +141,14 @@ def test_a_second_copy_of_the_same_file(checkpoints, tmp_path):
     model = rewritten(source := checkpoints.tiny("qwen3"), tmp_path / "m")
     shutil.copy(model / "model.safetensors", model / "model (1).safetensors")
     check(model, source)
+
+
+@full
+def test_a_healthy_checkpoint_with_unused_scales_is_read_once(checkpoints, tmp_path):
+    # vLLM leaves NaN in its place for the input scales that W4A16 does not have.
+    source = save(checkpoints, "qwen3", hidden_size=128)
+    model, _ = write_quantized(source, tmp_path, Floats("NVFP4A16", "modelopt"))
+    with Machine("rtx3090", None, plugins=True) as machine:
+        outcome = machine.load({"model": str(model)} | ONE_WORKER)
+    assert "facts" in outcome, outcome["log"]
+    assert outcome["log"].count("shards:   0%") == 1

@@ -34,7 +34,7 @@ MODELS = {
     ),
 }
 # Quantization tools leave these narrow projections alone.
-_NARROW = ("in_proj_a", "in_proj_b", "kv_a_proj_with_mqa")
+_NARROW = ("in_proj_a", "in_proj_b")
 
 
 @dataclass(frozen=True)
@@ -128,7 +128,6 @@ class Checkpoints:
             for name in load_file(source / "model.safetensors")
             if name.endswith((*(f"{n}.weight" for n in _NARROW), ".gate.weight"))
             or "eh_proj" in name
-            or "q_a_proj" in name  # which vLLM fuses with a narrow one
         )
         lists = ("modules_to_not_convert", "ignore", "exclude")
         settings = {key: [*plain, "lm_head"] for key in lists} | found.settings

@@ -54,7 +54,7 @@ class Machine:
         print(json.dumps(arguments), file=self._process.stdin, flush=True)
         outcome = json.loads(self._process.stdout.readline())
         # The executor's own error only points to its worker's.
-        in_worker = re.findall(r"\b\w+(?:Error|Exception): .*", outcome["log"])
+        in_worker = re.findall(r"\b\w+Error: .*", outcome["log"])
         if "WorkerProc initialization failed" in outcome.get("error", "") and in_worker:
-            outcome["error"] = in_worker[0]
+            outcome["error"] = in_worker[-1]
         return outcome

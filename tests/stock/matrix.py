@@ -41,6 +41,17 @@ class Matrix:
                     stage(chip, error_of)
         return self
 
+    def __str__(self):
+        cover = self.cover
+        values = set().union(*cover.witnesses.values())
+        partly = sum(not found.is_whole for found in self.comparisons)
+        return (
+            f"{len(self.comparisons)} of {len(self.errors)} cases load in stock vLLM, "
+            f"{partly} of them with no repacking. They hold {len(values)} of "
+            f"{len(cover.values)} values, and {len(cover.covered)} of those values' "
+            f"{len(cover.pairs(values))} pairs."
+        )
+
     @contextmanager
     def on(self, chip):
         pending = []

@@ -32,6 +32,8 @@ class Cover:
         self.covered = set()
         self._attempts = Counter()
         self._blamed = {}
+        self._refused = []
+        """Sets of values that failed together, which later cases avoid if they can."""
         self._chance = random.Random(0)
 
     def try_values(self, chip, error_of):
@@ -46,7 +48,7 @@ class Cover:
         """This chip's share of those that are left. Call `try_values` on all first."""
         chips = list(self.witnesses)
         later = [self.witnesses[other] for other in chips[chips.index(chip) + 1 :]]
-        witnesses, refused = self.witnesses[chip], []
+        witnesses = self.witnesses[chip]
         left = [pair for pair in self.pairs(witnesses) if pair not in self.covered]
         self._chance.shuffle(left)
         for pair in left:
@@ -54,37 +56,40 @@ class Cover:
             is_done = pair in self.covered or self._attempts[pair] >= _CHIPS_FOR_A_PAIR
             if not is_done and self._chance.random() * (1 + others) < 1:
                 self._attempts[pair] += 1
-                self._try_pair(pair, witnesses, refused, error_of)
+                self._try_pair(pair, witnesses, error_of)
 
     def pairs(self, values):
         pairs = combinations(values, 2)
         return [frozenset((a, b)) for a, b in pairs if a[0] != b[0]]
 
-    def _try_pair(self, pair, witnesses, refused, error_of):
+    def _try_pair(self, pair, witnesses, error_of):
         """With as many new pairs as may be, and failing that alone."""
         alone = dict(self._defaults)
         for value in sorted(pair, key=repr):
             alone |= witnesses[value].items() - self._defaults.items()
         alone |= dict(pair)
         case = alone
-        if not any(values <= alone.items() for values in refused):
-            case = self._fill(alone, dict(pair), witnesses, refused)
+        if self._is_promising(alone):
+            case = self._fill(alone, dict(pair), witnesses)
         if (error := error_of(case)) is not None:
             names = self._blame(case, error, error_of)
-            refused.append({(name, case[name]) for name in names | dict(pair).keys()})
-            if len(names) > 1:
-                refused[-1] = {(name, case[name]) for name in names}
+            if len(names) < 2:  # each value loads in some case
+                names = names | dict(pair).keys()
+            self._refused.append({(name, case[name]) for name in names})
             if error_of(case := alone) is not None:
                 return
         self.covered |= _pairs(case)
 
-    def _fill(self, case, fixed, witnesses, refused):
+    def _is_promising(self, case):
+        return not any(values <= case.items() for values in self._refused)
+
+    def _fill(self, case, fixed, witnesses):
         free = [name for name in self._settings if name not in fixed]
         self._chance.shuffle(free)
         for name in free:
             options = [case | {name: value} for n, value in witnesses if n == name]
             self._chance.shuffle(options)
-            sound = [c for c in options if not any(r <= c.items() for r in refused)]
+            sound = filter(self._is_promising, options)
             case = max(sound, key=lambda c: len(_pairs(c) - self.covered), default=case)
         return case
 
@@ -94,7 +99,7 @@ class Cover:
         if kind not in self._blamed:
             self._blamed[kind] = {
                 name
-                for name, other in product(case, (self._defaults, _CONTEXTS[2]))
+                for name, other in product(case, (self._defaults, {"model": "mla"}))
                 if other.get(name, case[name]) != case[name]
                 and _kind(error_of(case | {name: other[name]})) != kind
             }

@@ -27,6 +27,25 @@ SETTINGS = {
     "executor": ("uni", *sorted(set(get_args(DistributedExecutorBackend)) - {"uni"})),
 }
 DEFAULTS = {name: values[0] for name, values in SETTINGS.items()}
+# Values with which stock vLLM loads nothing here, by the reason.
+_NEVER_LOAD = {
+    "it refuses the checkpoint": ("inc/zero points",),
+    "they need checkpoints that we cannot write": (
+        *("inkling2", "modelopt_int8", "modelopt_mixed", "fp8_ds_mla", "mxfp4_mla"),
+        *("dflash", "dfly", "dspark", "single_forward", "double_forward"),
+    ),
+    "they need a package, a connector or a peer": (
+        *("torchao", "modelexpress", "tensorizer", "model_share"),
+        "extract_hidden_states",
+    ),
+    "they need the device itself": (
+        *("mxfp4", "mxfp4_hadamard32", "fastsafetensors", "instanttensor"),
+    ),
+    "they are for other chips": (
+        *("fp8_inc", "octave_k3v4", "octave_k3v3", "octave_k3v3_compact"),
+    ),
+}
+NEVER_LOAD = {value for values in _NEVER_LOAD.values() for value in values}
 
 
 def engine_arguments(case, checkpoints):

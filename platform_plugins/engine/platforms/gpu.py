@@ -66,7 +66,11 @@ class GpuPlatform(PluginPlatform):
             # Batch-invariant mode has a stricter "off", which must not be overwritten.
             if getattr(matmul, switch):
                 setattr(matmul, switch, False)
-        rank_stock_gemms(cls.chip(), with_experts=is_asked)
+        rank_stock_gemms(cls.gemm_order(vllm_config), with_experts=is_asked)
+
+    @classmethod
+    def gemm_order(cls, vllm_config: "VllmConfig") -> tuple[str, ...]:
+        return cls.chip().gemm_order
 
     @classmethod
     def has_only_narrow_experts(cls, group_size: int) -> bool:

@@ -1,0 +1,96 @@
+"""Whatever loads in stock vLLM loads with the plugins, and on the same kernels."""
+
+from collections import Counter
+
+import pytest
+
+from tests.stock import differences
+from tests.stock.checkpoints import Checkpoints
+from tests.stock.differences import DIFFERENCES
+from tests.stock.matrix import Matrix
+from tests.stock.settings import CHIPS, DEFAULTS, NEVER_LOAD, SETTINGS
+from tests.support.machines import full
+from tests.support.versions import IS_VLLM_0_35
+
+# Each of these stopped a server, or changed its kernels, in an earlier release.
+REPORTED = {
+    "rtx3090": [
+        {"cache": "fp8"},
+        {"load format": "runai_streamer"},
+        {"model": "experts", "quantization": "gptq"},
+        {"quantization": "humming/3 bits"},
+        {"quantization": "awq/groups of 256"},
+        {"quantization": "awq", "dtype": "bfloat16"},
+        {"dtype": "float32"},
+    ],
+    "t4": [
+        {"model": "mla", "quantization": "fp8"},
+        {"model": "experts", "quantization": "fp8_per_block"},
+        {"model": "experts", "quantization": "awq/groups of 256"},
+    ],
+    "h100": [
+        {"cache": "fp8_e5m2"},
+        {"model": "experts", "quantization": "modelopt_fp4", "dtype": "bfloat16"},
+        {"quantization": "compressed-tensors/zero points", "dtype": "bfloat16"},
+    ],
+}
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    return Checkpoints(tmp_path_factory.mktemp("matrix"))
+
+
+@pytest.fixture(scope="module")
+def matrix(files):
+    return Matrix(files, SETTINGS).run(CHIPS)
+
+
+def assert_no_harm(comparisons):
+    harms = {}
+    for found in comparisons:
+        if found.error:
+            harms.setdefault(found.error, f"{found.chip} {found.case}\n{found.log}")
+        for fact, change in found.changes.items():
+            if not any(row.explains(found, fact) for row in DIFFERENCES):
+                harms.setdefault(change, f"{fact} on {found.chip} {found.case}")
+    assert not harms, "\n\n".join(f"{harm}: {where}" for harm, where in harms.items())
+
+
+@pytest.mark.parametrize(
+    "chip", ["rtx3090", *(pytest.param(c, marks=full) for c in ("t4", "h100"))]
+)
+def test_reported_cases(files, chip):
+    some = Matrix(files, SETTINGS)
+    with some.on(chip) as error_of:
+        for case in REPORTED[chip]:
+            assert error_of(DEFAULTS | case) is None
+    assert_no_harm(some.comparisons)
+
+
+@full
+@pytest.mark.timeout(5400)
+class TestEveryPair:
+    def test_it_loads_with_no_other_difference(self, matrix):
+        print(matrix)
+        assert_no_harm(matrix.comparisons)
+
+    def test_the_table_lists_nothing_else(self, matrix):
+        seen = Counter(
+            row
+            for found in matrix.comparisons
+            for row in DIFFERENCES
+            if any(row.explains(found, fact) for fact in found.changes)
+        )
+        rows = [row for row in DIFFERENCES if IS_VLLM_0_35 or not row.only_on_0_35]
+        assert [row.change for row in rows if not seen[row]] == []
+
+    def test_every_value_takes_part(self, matrix):
+        """A value that is new in vLLM may need a checkpoint or arguments to load."""
+        loaded = set().union(*matrix.cover.witnesses.values())
+        missing = [value for value in matrix.cover.values if value not in loaded]
+        assert [pair for pair in missing if pair[1] not in NEVER_LOAD] == []
+
+
+def test_the_manual_has_the_table():
+    assert differences.PAGE.read_text() == differences.page_with_table()
