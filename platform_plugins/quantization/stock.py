@@ -125,7 +125,7 @@ def _stand_by(method: Any, ours: Callable[[str], Any]) -> None:
 
     def create_weights(layer: Any, *args: Any, **kwargs: Any) -> None:
         del method.create_weights
-        before = set(layer._parameters)
+        before = _parameter_names(layer)
         try:
             method.create_weights(layer, *args, **kwargs)
         except _REFUSALS as refusal:
@@ -133,13 +133,18 @@ def _stand_by(method: Any, ours: Callable[[str], Any]) -> None:
             # Here a plain RuntimeError would be torch's.
             if is_requantized or type(refusal) not in _REFUSALS[:2]:
                 raise
-            for name in layer._parameters.keys() - before:
+            for name in _parameter_names(layer) - before:
                 delattr(layer, name)
             vars(layer).pop("scheme", None)  # where compressed-tensors keeps its own
             layer.quant_method = ours(_why_refused(refusal))
             layer.quant_method.create_weights(layer, *args, **kwargs)
 
     method.create_weights = create_weights
+
+
+def _parameter_names(layer: torch.nn.Module) -> set[str]:
+    parameters = layer.named_parameters(recurse=False, remove_duplicate=False)
+    return {name for name, _ in parameters}
 
 
 def _why_refused(refusal: Exception) -> str:

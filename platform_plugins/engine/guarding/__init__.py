@@ -72,9 +72,11 @@ def start() -> None:
 
     @patch(InputProcessor, "__init__")
     def _(stock: Stock, self: InputProcessor, *args: Any, **kwargs: Any) -> None:
+        guarded = reliance.start("api", f"{__name__}.front_end:guard_front_end", self)
         stock(self, *args, **kwargs)
         refusals.follow(options_of(self.vllm_config))
-        reliance.start("api", f"{__name__}.front_end:guard_front_end", self)
+        if guarded:
+            guarded.start_guards()
 
 
 def _check_options(config: VllmConfig) -> None:

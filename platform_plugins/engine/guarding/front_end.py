@@ -24,36 +24,35 @@ from platform_plugins.engine.guarding.scheduler import MODEL_FAULT
 from platform_plugins.guards.base import NOTICE
 from platform_plugins.guards.canary import ModelFault
 from platform_plugins.guards.team import Team
-from platform_plugins.mixing import Stock, patch, replaced
+from platform_plugins.mixing import Mixin, Stock, mix_into, patch, replaced
 
 
-def guard_front_end(processor: InputProcessor) -> None:
-    processor.guards = Team("api", processor.vllm_config, processor).parts.values()
+def guard_front_end(processor: InputProcessor) -> "GuardedInputProcessor":
+    """Call it before the processor is initialized, which binds its methods."""
     _take_requests()
     _report_errors()
+    return mix_into(processor, GuardedInputProcessor)
 
 
-@cache
-def _take_requests() -> None:
-    @patch(InputProcessor, "process_inputs")
-    def _(
-        stock: Stock,
-        self: Any,
-        request_id: str,
-        prompt: Any,
-        params: Any,
-        *a: Any,
-        **kw: Any,
+class GuardedInputProcessor(Mixin):
+    def start_guards(self) -> None:
+        self.guards = Team("api", self.vllm_config, self).parts.values()
+
+    def process_inputs(
+        self, request_id: str, prompt: Any, params: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        check_parameters(params, {"request_id": request_id, **kw})
+        check_parameters(params, {"request_id": request_id, **kwargs})
         for part in self.guards:
             part.check_params(params)
-        request = stock(self, request_id, prompt, params, *a, **kw)
+        request = super().process_inputs(request_id, prompt, params, *args, **kwargs)
         check_parameters(None, {"cache_salt": request.cache_salt})
         for part in self.guards:
             part.check_request(request)
         return request
 
+
+@cache
+def _take_requests() -> None:
     @patch(SamplingParams, "from_optional")
     def _(stock: Stock, *args: Any, **kwargs: Any) -> SamplingParams:
         check_logit_bias(kwargs.get("logit_bias"))

@@ -17,19 +17,23 @@ _TINY = {
     "hmellor/tiny-random-LlamaForCausalLM": "llama",
     "vllm/tiny-random-LlamaForCausalLM": "llama",
 }
+_LLAVA = "llava-hf/llava-1.5-7b-hf"
 # Transformers' defaults are these models' own. The tests read none of their weights.
 _CONFIGS = {
     "facebook/opt-125m": ("OPTConfig", "OPTForCausalLM"),
+    "facebook/opt-350m": ("OPTConfig", "OPTForCausalLM"),
     "openai-community/gpt2": ("GPT2Config", "GPT2LMHeadModel"),
     "gpt2": ("GPT2Config", "GPT2LMHeadModel"),
-    "llava-hf/llava-1.5-7b-hf": ("LlavaConfig", "LlavaForConditionalGeneration"),
+    _LLAVA: ("LlavaConfig", "LlavaForConditionalGeneration"),
 }
 
 
-def write_hub(cache):
+def write_hub(cache, vocab_size):
     for name, architecture in _TINY.items():
-        model = tiny_model(architecture, max_position_embeddings=40960).bfloat16()
-        model.save_pretrained(_snapshot(cache, name))
+        sizes = {"max_position_embeddings": 40960, "vocab_size": vocab_size}
+        tiny_model(architecture, **sizes).bfloat16().save_pretrained(
+            _snapshot(cache, name)
+        )
     for name, (config, architecture) in _CONFIGS.items():
         made = getattr(transformers, config)(
             architectures=[architecture], dtype="float16"
@@ -40,7 +44,19 @@ def write_hub(cache):
         tokenizer = gpt2 if name.endswith("gpt2") else byte_tokenizer()
         tokenizer.save_pretrained(folder := _snapshot(cache, name))
         (folder / "chat_template.jinja").write_text(_TEMPLATE)
+    _llava_processor().save_pretrained(_snapshot(cache, _LLAVA))
     return cache
+
+
+def _llava_processor():
+    tokenizer = byte_tokenizer()
+    unused = range(len(tokenizer), transformers.LlavaConfig().image_token_id)
+    tokenizer.add_tokens([f"<{number}>" for number in unused])
+    tokenizer.add_tokens(["<image>"], special_tokens=True)
+    images = transformers.CLIPImageProcessor(size=336, crop_size=336)
+    return transformers.LlavaProcessor(
+        images, tokenizer, 14, "default", num_additional_image_tokens=1
+    )
 
 
 def _snapshot(cache, name):

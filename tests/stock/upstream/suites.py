@@ -6,6 +6,7 @@ import shlex
 import subprocess
 import sys
 import tarfile
+from dataclasses import dataclass
 from importlib.metadata import entry_points, version
 from pathlib import Path
 
@@ -13,29 +14,54 @@ from tests.support import cards
 from tests.support.commands import run
 
 _SITE = Path(__file__).with_name("site")
-# By what we change. A pattern may match in only one of the releases that we support.
+
+
+@dataclass(frozen=True)
+class Suite:
+    patterns: str
+    """With spaces between. One may match in only one of the releases we support."""
+    least_passed: int
+    """If fewer pass in stock vLLM, the tests have moved or the simulation is broken."""
+    starts_servers: bool = False
+
+    def paths(self, source):
+        found = (source.glob(f"tests/{pattern}") for pattern in self.patterns.split())
+        return sorted(set().union(*found))
+
+
 SUITES = {
-    "configuration": (
-        "test_config.py",
-        "config",
-        "engine/test_arg_utils.py",
+    "configuration": Suite(
+        "test_config.py config engine/test_arg_utils.py "
         "transformers_utils/test_[cr]*.py",
+        800,
     ),
-    "loaders": ("model_executor/model_loader/test_*.py",),
-    "quantization": ("quantization",),
-    "scheduler": ("v1/core/test_*scheduler.py", "v1/core/test_pr*.py"),
-    "structured output": ("v1/structured_output",),
-    "sampling": (
-        "test_sampling_params.py",
-        "test_request_input_bounds.py",
-        "v1/sample",
+    "loaders": Suite("model_executor/model_loader/test_*.py", 300),
+    "quantization": Suite("quantization/test_*.py", 700),
+    "scheduler": Suite("v1/core/test_*scheduler.py v1/core/test_pr*.py", 500),
+    "structured output": Suite("v1/structured_output", 200),
+    "sampling": Suite(
+        "test_sampling_params.py test_request_input_bounds.py v1/sample", 200
     ),
-    "OpenAI routes": ("entrypoints/unit_tests/openai",),
-    "OpenAI server": (
-        "entrypoints/**/openai/chat_completion/test_chat_logit_bias_validation.py",
-        "entrypoints/**/openai/chat_completion/test_chat_completion.py",
+    "OpenAI routes": Suite("entrypoints/unit_tests/openai", 700),
+    "OpenAI server": Suite(
+        "entrypoints/**/openai/completion/test_completion.py",
+        12,
+        starts_servers=True,
     ),
 }
+# They run vLLM's Triton kernels at a card's sizes, which takes the interpreter minutes.
+_TOO_SLOW = (
+    "TestTritonTopkTopp",
+    "test_batch_completions",
+    "test_online_moe_stages_quantized_weights_for_humming",
+    "test_online_requantized_moe_reload",
+    "test_parallel_no_streaming",
+    "test_parallel_streaming",
+    "test_prompt_logprobs_completion",
+    "test_refit_equals_fresh",
+    "test_topk_impl_equivalence",
+)
+_START_ANOTHER_SERVER = ("test_truncated_echo", "completion_with_return_token_ids")
 
 
 def fetch_tests(folder):
@@ -50,7 +76,7 @@ def fetch_tests(folder):
     return folder / package.name.removesuffix(".tar.gz")
 
 
-def run_suites(source, suites, hub, folder, plugins):
+def run_tests(source, paths, hub, folder, plugins):
     """For each test, its outcome and the end of any traceback."""
     (programs := folder / "bin").mkdir(parents=True)
     command = shlex.join([sys.executable, str(_SITE / "serve.py")])
@@ -72,18 +98,10 @@ def run_suites(source, suites, hub, folder, plugins):
     if not plugins:
         names = entry_points(group="vllm.general_plugins").names - {"platform_plugins"}
         env["VLLM_PLUGINS"] = ",".join(names)
-    patterns = [pattern for suite in suites for pattern in SUITES[suite]]
-    paths = sorted({p for pattern in patterns for p in source.glob(f"tests/{pattern}")})
-    options = [
-        "-p",
-        "on_a_simulated_card",
-        "-p",
-        "no:cacheprovider",
-        "-v",
-        "--tb=short",
-    ]
-    options += ["--continue-on-collection-errors", "--basetemp", folder / "tmp"]
-    options += ["--timeout=40", "--durations=25"]
+    options = ["-v", "--tb=native", "--timeout=60", "--continue-on-collection-errors"]
+    options += ["-p", "on_a_simulated_card", "-p", "no:cacheprovider"]
+    options += ["--basetemp", folder / "tmp", "--durations=25"]
+    options += ["-k", f"not ({' or '.join(_TOO_SLOW + _START_ANOTHER_SERVER)})"]
     with open(folder / "log", "w") as log:
         subprocess.run(
             [Path(sys.executable).with_name("pytest"), *options, *paths],

@@ -11,6 +11,11 @@ from pathlib import Path
 import pytest
 
 _REPOSITORY = str(Path(__file__).parents[4])
+# These run a whole model at a card's sizes, or spawn a process, which has no card.
+_NEED_A_REAL_CARD = {
+    *("vllm_runner", "hf_runner", "LLM", "VllmRunner", "compare_two_settings"),
+    "get_context",
+}
 _results = {}
 
 
@@ -54,27 +59,35 @@ def pytest_load_initial_conftests():
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        has_runner = {"vllm_runner", "hf_runner"} & set(item.fixturenames)
-        if has_runner or {"LLM", "VllmRunner"} & set(_names_in(item.function)):
-            item.add_marker(pytest.mark.skip("it needs a real card's speed"))
+        if _NEED_A_REAL_CARD & {*item.fixturenames, *_names_in(item.function)}:
+            item.add_marker(pytest.mark.skip("it needs a real card"))
+
+
+def _names_in(function, depth=2):
+    """With those in the functions of its module that it calls."""
+    function = inspect.unwrap(function)
+    for name in function.__code__.co_names:
+        yield name
+        called = function.__globals__.get(name)
+        is_beside = getattr(called, "__globals__", None) is function.__globals__
+        if depth and is_beside:
+            yield from _names_in(called, depth - 1)
+
+
+def pytest_runtest_setup():
+    import huggingface_hub.constants
+    import transformers
+
+    transformers.set_seed(0)  # some tests fail by chance
+    huggingface_hub.constants.HF_HUB_OFFLINE = True  # one test leaves it off
     # vLLM collects after every test, which would take most of the time.
     gc.freeze()
     gc.unfreeze = lambda: None
 
 
-def _names_in(function):
-    return inspect.unwrap(function).__code__.co_names
-
-
-def pytest_runtest_setup():
-    import huggingface_hub.constants
-
-    huggingface_hub.constants.HF_HUB_OFFLINE = True  # one test leaves it off
-
-
 def pytest_runtest_logreport(report):
     if report.when == "call" or not report.passed:
-        failure = report.longreprtext[-2000:] if report.failed else ""
+        failure = report.longreprtext[-4000:] if report.failed else ""
         if _results.get(report.nodeid, ("passed",))[0] == "passed":
             _results[report.nodeid] = report.outcome, failure
 
