@@ -17,6 +17,7 @@ from vllm.v1.worker.worker_base import CompilationTimes
 
 from cpu_plugin.memory import default_cache_bytes, memory_for_each
 from cpu_plugin.replay.steps import Replay
+from cpu_plugin.threads import Threads
 from platform_plugins.engine.torch_runner.worker import TritonlessWorker
 from platform_plugins.log import get_logger
 from platform_plugins.mixing import replaced
@@ -30,6 +31,8 @@ _WARM_UP_REQUESTS = 8
 
 
 class CpuWorker(TritonlessWorker):
+    _threads: Threads | None = None
+
     def init_device(self) -> None:
         self.device = torch.device("cpu")
         init_worker_distributed_environment(
@@ -45,6 +48,9 @@ class CpuWorker(TritonlessWorker):
             torch.set_num_threads(
                 max(1, cores // self.parallel_config.local_world_size)
             )
+            # Several workers would each take the others for busy programs.
+            if self.parallel_config.local_world_size == 1 and cores > 1:
+                self._threads = Threads()
         set_random_seed(self.model_config.seed)
         self._init_workspace_and_model_runner()
 
@@ -59,6 +65,8 @@ class CpuWorker(TritonlessWorker):
             setattr(self, name, partial(self._edit, getattr(self, name)))
 
     def execute_model(self, *args: Any, **kwargs: Any) -> Any:
+        if self._threads and self._threads.adjust():
+            self.model_runner.replay.forget()  # a recording holds the old number
         with self.model_runner.replay.stepping(self.model_runner):
             return super().execute_model(*args, **kwargs)
 

@@ -6,6 +6,7 @@ from functools import cache
 
 import pytest
 
+from tests.stock.checkpoints import Checkpoints
 from tests.support.cards import ENVIRONMENT
 from tests.support.commands import run
 from tests.support.models import byte_tokenizer, tiny_model
@@ -75,6 +76,8 @@ def resolve(checkpoints, tmp_path_factory):
     ours["fp8 experts"] = {"model": str(write_fp8(experts, folder / "experts"))}
     ours["fp8, marlin"] = ours["fp8"] | {"linear_backend": "marlin"}
     ours["fp8, marlin, gemm"] = ours["fp8, marlin"] | options(fp32_reduce="gemm")
+    others = Checkpoints(tmp_path_factory.mktemp("others"))
+    ours["quark mla"] = {"model": str(others.quantized("mla", "quark"))}
     ours["selftest"] = None
     ours["awq, none"] = ours["awq"] | options(fp32_reduce="none")
     ours["awq, gemm"] = (
@@ -175,6 +178,14 @@ def test_quantized_layers_get_the_fastest_safe_stock_kernel(resolve, card, expec
         # vLLM does not say which kernel auto-round's dense layers have.
         is_claimed = not name.endswith("none") and "auto-round" not in name
         assert ("gemm (a" in found["log"][-1]) == is_claimed, found["log"]
+
+
+def test_the_audit_would_restart_only_on_kernels_that_can_serve(resolve):
+    remedies = set(resolve("h100")["awq"]["remedies"])
+    assert {"--attention-backend TRITON_ATTN", "--gemm-kernel triton"} <= remedies
+    # We have no kernel for Quark's layers, and only one of vLLM's is for MLA.
+    remedies = resolve("h100")["quark mla"]["remedies"]
+    assert remedies == ["--attention-backend TRITON_MLA"]
 
 
 def test_the_log_claims_fp32_only_where_it_holds(resolve):

@@ -26,6 +26,9 @@ class Probe(Faults):
     def probe_options(self):
         return options_of(self.vllm_config).model_dump(mode="json")
 
+    def probe_threads(self):
+        return torch.get_num_threads()
+
     def probe_count_graphs(self):
         """Captures, replays and Inductor's kernels so far."""
         return dict(counts)

@@ -42,7 +42,14 @@ SUITES = {
     "sampling": Suite(
         "test_sampling_params.py test_request_input_bounds.py v1/sample", 200
     ),
-    "OpenAI routes": Suite("entrypoints/unit_tests/openai", 700),
+    "OpenAI routes": Suite(
+        "entrypoints/unit_tests/openai "
+        # vLLM 0.35 keeps them among those that start servers.
+        "entrypoints/openai/*/test_*_error.py entrypoints/openai/*/test_stream_*.py "
+        "entrypoints/openai/*/test_serving_responses.py "
+        "entrypoints/openai/test_tool_*.py",
+        200,
+    ),
     "OpenAI server": Suite(
         "entrypoints/**/openai/completion/test_completion.py",
         12,

@@ -52,6 +52,8 @@ def build(config):
     from vllm.utils.torch_utils import set_default_torch_dtype
     from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 
+    from platform_plugins.guards.audit.remedies import remedies
+    from platform_plugins.guards.tracing import find_layers
     from platform_plugins.quantization import registration
 
     init_worker_distributed_environment(
@@ -64,7 +66,12 @@ def build(config):
     logging.getLogger("vllm.platform_plugins").addHandler(log := BufferingHandler(99))
     current_platform.report_sums(config, model)
     names = {layers.backend for layers in collect_layer_backends(model)}
-    return {"kernels": sorted(names), "log": [r.getMessage() for r in log.buffer]}
+    layers = find_layers(model, config.compilation_config.static_forward_context)
+    return {
+        "kernels": sorted(names),
+        "log": [record.getMessage() for record in log.buffer],
+        "remedies": [remedy.flag for remedy in remedies(config, layers)],
+    }
 
 
 def check_attention(_):
