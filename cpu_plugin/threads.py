@@ -39,6 +39,7 @@ class Threads:
 
     def __init__(self) -> None:
         self._most = torch.get_num_threads()
+        self._has_given_way = False
         self._cpus = psutil.Process().cpu_affinity()
         self._server = [psutil.Process()]
         # The API server's work is part of serving.
@@ -60,7 +61,9 @@ class Threads:
         wanted = max(1, min(self._most, free), threads - _whole_cores(waiting))
         if wanted == threads:
             return False
-        logger.info_once("Other programs keep cores busy, so threads give way to them.")
+        if not self._has_given_way:
+            logger.info("Other programs keep cores busy, so threads give way to them.")
+        self._has_given_way = True
         logger.debug("Others use %.1f cores: computing on %d threads.", load, wanted)
         torch.set_num_threads(wanted)
         return True
