@@ -2,7 +2,7 @@
 
 import json
 import re
-from functools import cache
+from functools import cache, partial
 
 import pytest
 
@@ -34,6 +34,14 @@ EXPERTS = {
 }
 
 pytestmark = pytest.mark.full
+
+
+def describe(cases, card):
+    env = ENVIRONMENT | {"SIMULATED_CARD": card}
+    module = "tests.support.cards.describe"
+    result = run("python", "-m", module, json.dumps(cases), **env)
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout.splitlines()[-1])
 
 
 @pytest.fixture(scope="module")
@@ -76,8 +84,6 @@ def resolve(checkpoints, tmp_path_factory):
     ours["fp8 experts"] = {"model": str(write_fp8(experts, folder / "experts"))}
     ours["fp8, marlin"] = ours["fp8"] | {"linear_backend": "marlin"}
     ours["fp8, marlin, gemm"] = ours["fp8, marlin"] | options(fp32_reduce="gemm")
-    others = Checkpoints(tmp_path_factory.mktemp("others"))
-    ours["quark mla"] = {"model": str(others.quantized("mla", "quark"))}
     ours["selftest"] = None
     ours["awq, none"] = ours["awq"] | options(fp32_reduce="none")
     ours["awq, gemm"] = (
@@ -85,14 +91,7 @@ def resolve(checkpoints, tmp_path_factory):
     )
     ours["awq, ours"] = ours["awq"] | options(gemm_kernel="triton")
 
-    @cache
-    def resolve(card):
-        cases, env = json.dumps(ours), ENVIRONMENT | {"SIMULATED_CARD": card}
-        result = run("python", "-m", "tests.support.cards.describe", cases, **env)
-        assert result.returncode == 0, result.stderr
-        return json.loads(result.stdout.splitlines()[-1])
-
-    return resolve
+    return cache(partial(describe, ours))
 
 
 @pytest.mark.parametrize("card", STOCK_ATTENTION)
@@ -180,11 +179,12 @@ def test_quantized_layers_get_the_fastest_safe_stock_kernel(resolve, card, expec
         assert ("gemm (a" in found["log"][-1]) == is_claimed, found["log"]
 
 
-def test_the_audit_would_restart_only_on_kernels_that_can_serve(resolve):
+def test_the_audit_would_restart_only_on_kernels_that_can_serve(resolve, tmp_path):
     remedies = set(resolve("h100")["awq"]["remedies"])
     assert {"--attention-backend TRITON_ATTN", "--gemm-kernel triton"} <= remedies
     # We have no kernel for Quark's layers, and only one of vLLM's is for MLA.
-    remedies = resolve("h100")["quark mla"]["remedies"]
+    model = Checkpoints(tmp_path).quantized("mla", "quark")
+    remedies = describe({"mla": {"model": str(model)}}, "h100")["mla"]["remedies"]
     assert remedies == ["--attention-backend TRITON_MLA"]
 
 

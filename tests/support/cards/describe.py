@@ -36,8 +36,10 @@ def describe(arguments):
         config = EngineArgs(**arguments).create_engine_config()
         model = config.model_config
         with set_current_vllm_config(config):
-            backend = get_attn_backend(model.get_head_size(), model.dtype, "auto")
-            found = {"attention": backend.get_name(), "config": flatten(config)}
+            found = {"config": flatten(config)}
+            if not model.use_mla:
+                backend = get_attn_backend(model.get_head_size(), model.dtype, "auto")
+                found["attention"] = backend.get_name()
             return found | (build(config) if config.quant_config else {})
     except ValueError as error:
         return {"error": str(error)}
