@@ -135,7 +135,9 @@ def test_modelopts_settings_in_a_file_of_their_own(checkpoints, tmp_path):
 )
 def test_on_a_simulated_card(checkpoints, tmp_path, card, scheme, kernel):
     folders = write_quantized(checkpoints.tiny("qwen3"), tmp_path, scheme)
-    assert kernel in check(*folders, *SMALL, prompts=PROMPTS[1:2], tokens=2, card=card)
+    # On a Radeon, vLLM has kernels of its own for these.
+    flags = (*SMALL, "--gemm-kernel=triton") if card.startswith("rx") else SMALL
+    assert kernel in check(*folders, *flags, prompts=PROMPTS[1:2], tokens=2, card=card)
 
 
 @full
