@@ -97,7 +97,10 @@ def _why_ours(layer: Any, weight_format: Format, takes_float32: bool) -> str | N
     if options_of(config).gemm_kernel in our_kernels:
         return "--gemm-kernel asks for ours"
     if config.model_config.dtype == torch.float32 and not takes_float32:
-        return "vLLM's kernels do not take float32"
+        # Ours take no dummy weights, and no adapters on experts.
+        is_dummy = config.load_config.load_format == "dummy"
+        if not (is_dummy or (config.lora_config and isinstance(layer, RoutedExperts))):
+            return "vLLM's kernels do not take float32"
     if isinstance(layer, VocabParallelEmbedding):  # which has no sizes yet
         wants_float32 = "logits" in host().reductions(config)
         return "vLLM's kernels give no float32 logits" if wants_float32 else None

@@ -8,7 +8,7 @@ from tests.stock.machine import Machine
 from tests.stock.pairs import Cover
 
 # These differ between any two starts.
-_ARBITRARY = ("instance_id", "_port", "_port_list")
+_ARBITRARY = ("instance_id", "_port", "_port_list", "mm_shm_cache_buffer_name")
 
 
 @dataclass(frozen=True)

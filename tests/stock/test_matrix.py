@@ -12,6 +12,7 @@ from tests.stock.settings import CHIPS, DEFAULTS, NEVER_LOAD, SETTINGS
 from tests.support.machines import full
 from tests.support.versions import IS_VLLM_0_35
 
+_FLOAT32 = {"dtype": "float32", "quantization": "compressed-tensors/mxfp4"}
 # Each of these stopped a server, or changed its kernels, in an earlier release.
 REPORTED = {
     "rtx3090": [
@@ -22,11 +23,17 @@ REPORTED = {
         {"quantization": "awq/groups of 256"},
         {"quantization": "awq", "dtype": "bfloat16"},
         {"dtype": "float32"},
+        {"model": "hybrid", "quantization": "awq", "speculation": "mtp"},
     ],
     "t4": [
         {"model": "mla", "quantization": "fp8"},
         {"model": "experts", "quantization": "fp8_per_block"},
         {"model": "experts", "quantization": "awq/groups of 256"},
+    ],
+    "a100": [
+        _FLOAT32 | {"load format": "dummy"},
+        _FLOAT32 | {"model": "experts", "lora": True},
+        _FLOAT32 | {"model": "hybrid", "speculation": "mtp"},
     ],
     "h100": [
         {"cache": "fp8_e5m2"},
@@ -46,10 +53,17 @@ def matrix(files):
     return Matrix(files, SETTINGS).run(CHIPS)
 
 
+def names_what_stock_cannot_serve(found):
+    """There stock vLLM loads, and stops in its first step: see the table's last row."""
+    is_compressed = str(found.case["quantization"]).startswith("compressed-tensors")
+    lacks_tensors = "the checkpoint lacks its" in found.error
+    return found.dtype == "float32" and is_compressed and lacks_tensors
+
+
 def assert_no_harm(comparisons):
     harms = {}
     for found in comparisons:
-        if found.error:
+        if found.error and not names_what_stock_cannot_serve(found):
             harms.setdefault(found.error, f"{found.chip} {found.case}\n{found.log}")
         for fact, change in found.changes.items():
             if not any(row.explains(found, fact) for row in DIFFERENCES):
@@ -58,7 +72,7 @@ def assert_no_harm(comparisons):
 
 
 @pytest.mark.parametrize(
-    "chip", ["rtx3090", *(pytest.param(c, marks=full) for c in ("t4", "h100"))]
+    "chip", ["rtx3090", *(pytest.param(c, marks=full) for c in ("t4", "a100", "h100"))]
 )
 def test_reported_cases(files, chip):
     some = Matrix(files, SETTINGS)

@@ -120,12 +120,12 @@ class CheckedLoader(BaseModelLoader):
             shown = ", ".join(missing[:_SHOWN]) + f" and {more} more" * (more > 0)
             lack = f"the checkpoint lacks {shown}{stream.blocks_lacking()}"
             is_plain = missing[0].endswith(".weight") and not model_config.quantization
-            self._report(next(filter(None, packed), lack) if is_plain else lack)
+            self._report_lack(next(filter(None, packed), lack) if is_plain else lack)
         # Padding that nothing filled can hold NaN too, so the checkpoint has to agree.
         elif suspects and (fault := self._blame(suspects[0], model, model_config)):
             self._report(fault)
         elif unfilled:
-            self._report(f"{unfilled[0].module} was never loaded")
+            self._report_lack(f"{unfilled[0].module} was never loaded")
         elif fault := stream.unscaled(model):
             self._report(fault)
 
@@ -134,6 +134,14 @@ class CheckedLoader(BaseModelLoader):
             return self.first_unfit_tensor(model_config)
         tensors = self.get_all_weights(model_config, model)
         return naming.blame(name, tensors, model_config.dtype)
+
+    def _report_lack(self, fault: str) -> None:
+        """Quantized checkpoints often lack a draft's tensors, and vLLM serves them."""
+        if not self.is_draft:
+            self._report(fault)
+            return
+        logger.warning("Preflight finds that speculation only costs time: %s.", fault)
+        self.team.count(FINDINGS)
 
     def _report(self, fault: str) -> None:
         report(self.team, fault, "the draft model" if self.is_draft else "this model")
