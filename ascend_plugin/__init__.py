@@ -2,9 +2,13 @@
 
 from ascend_plugin.detection import detect
 from ascend_plugin.software import describe
-from platform_plugins.core_kernels import PORTABLE_GEMM, TORCH_ATTENTION
-from platform_plugins.hardware import Hardware, Kernel
-from platform_plugins.options import REDUCTIONS
+from platform_plugins.api import (
+    PORTABLE_GEMM,
+    REDUCTIONS,
+    TORCH_ATTENTION,
+    Hardware,
+    Kernel,
+)
 
 HARDWARE = Hardware(
     name="ascend",

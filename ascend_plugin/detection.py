@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ascend_plugin import software
 from platform_plugins import envs, pci
-from platform_plugins.hardware import Detection, Presence
+from platform_plugins.api import Detection, Presence
 
 DEVICE_NODES = Path("/dev")
 

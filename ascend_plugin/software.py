@@ -13,8 +13,8 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.version import Version
 
+from platform_plugins.api import Software
 from platform_plugins.engine.compat import installed_version
-from platform_plugins.hardware import Software
 
 # Where CANN's installer puts it, for root and for other users.
 CANN_ROOTS = (Path("/usr/local/Ascend"), Path(os.path.expanduser("~/Ascend")))

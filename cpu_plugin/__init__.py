@@ -2,9 +2,15 @@
 
 from platform import machine  # `platform` is also this package's submodule
 
-from platform_plugins.core_kernels import PORTABLE_GEMM, TORCH_ATTENTION
-from platform_plugins.hardware import Detection, Hardware, Kernel, Presence
-from platform_plugins.options import REDUCTIONS
+from platform_plugins.api import (
+    PORTABLE_GEMM,
+    REDUCTIONS,
+    TORCH_ATTENTION,
+    Detection,
+    Hardware,
+    Kernel,
+    Presence,
+)
 
 
 def detect() -> Detection:

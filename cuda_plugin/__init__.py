@@ -2,9 +2,13 @@
 
 from cuda_plugin.chips import CHIPS
 from cuda_plugin.detection import detect
-from platform_plugins.core_kernels import PORTABLE_GEMM, TRITON_ATTENTION, TRITON_GEMM
-from platform_plugins.hardware import Hardware
-from platform_plugins.options import REDUCTIONS
+from platform_plugins.api import (
+    PORTABLE_GEMM,
+    REDUCTIONS,
+    TRITON_ATTENTION,
+    TRITON_GEMM,
+    Hardware,
+)
 
 HARDWARE = Hardware(
     name="cuda",
@@ -14,5 +18,6 @@ HARDWARE = Hardware(
     quantized_gemms=(TRITON_GEMM, PORTABLE_GEMM),
     fp32_reductions=REDUCTIONS,
     chips=CHIPS,
+    launch_settings="cuda_plugin.launch_settings:BY_FAMILY",
     device_type="cuda",
 )

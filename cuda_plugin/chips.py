@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from platform_plugins.hardware import Chip
+from platform_plugins.api import Chip
 
 # FlashInfer's split-KV partials have the output's type.
 # So do the slices of Humming's stream-K, which Marlin adds up in fp32.

@@ -3,7 +3,7 @@
 import ctypes
 
 from platform_plugins import pci
-from platform_plugins.hardware import Detection, Presence
+from platform_plugins.api import Detection, Presence
 
 _NVIDIA = 0x10DE
 

@@ -1,30 +1,64 @@
 """All that another package may import from this one.
 
-A name is imported when it is first asked for, so a declaration stays light.
+Every vLLM process reads every declaration. So the names that need torch or vLLM are
+imported only when they are first asked for.
 """
 
 from importlib import import_module
 from typing import Any
 
-_NAMES = {
-    "hardware": "Chip Detection ExtraKernels Hardware Kernel Presence Software",
-    "core_kernels": "PORTABLE_GEMM TORCH_ATTENTION TRITON_ATTENTION TRITON_GEMM",
-    "host": "Host",
-    "attention.torch_backend": "TorchAttentionBackend TorchAttentionImpl",
-    "engine.platforms.base": "PluginPlatform",
-    "engine.platforms.fused_layers": "replace_layers",
-    "engine.platforms.tritonless": "TritonlessPlatform",
-    "engine.torch_runner.worker": "TritonlessWorker",
-    "kernels.fused_layers": "FusedKernels",
-    "kernels.quantized.gemm": "QuantizedGemm",
-    "kernels.quantized.weight": "PackedWeight",
-    "quantization.format": "WeightFormat",
+from platform_plugins.core_kernels import (
+    PORTABLE_GEMM,
+    TORCH_ATTENTION,
+    TRITON_ATTENTION,
+    TRITON_GEMM,
+)
+from platform_plugins.hardware import (
+    Chip,
+    Detection,
+    ExtraKernels,
+    Hardware,
+    Kernel,
+    Presence,
+    Software,
+)
+from platform_plugins.options import REDUCTIONS
+
+_HEAVY = {
+    "Host": "host",
+    "PluginPlatform": "engine.platforms.base",
+    "TritonlessPlatform": "engine.platforms.tritonless",
+    "TritonlessWorker": "engine.torch_runner.worker",
+    "TorchAttentionBackend": "attention.torch_backend",
+    "TorchAttentionImpl": "attention.torch_backend",
+    "FusedKernels": "kernels.fused_layers",
+    "replace_layers": "engine.platforms.fused_layers",
+    "QuantizedGemm": "kernels.quantized.gemm",
+    "PackedWeight": "kernels.quantized.weight",
+    "WeightFormat": "quantization.formats.base",
+    "Check": "kernels.conformance.runner",
+    "Verified": "kernels.conformance.runner",
+    "Mismatch": "kernels.conformance.runner",
+    "Unsupported": "kernels.conformance.runner",
 }
-_MODULES = {name: module for module, names in _NAMES.items() for name in names.split()}
-__all__ = sorted(_MODULES)
+__all__ = [
+    "PORTABLE_GEMM",
+    "REDUCTIONS",
+    "TORCH_ATTENTION",
+    "TRITON_ATTENTION",
+    "TRITON_GEMM",
+    "Chip",
+    "Detection",
+    "ExtraKernels",
+    "Hardware",
+    "Kernel",
+    "Presence",
+    "Software",
+    *_HEAVY,
+]
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
+    if name not in _HEAVY:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"platform_plugins.{_MODULES[name]}"), name)
+    return getattr(import_module(f"platform_plugins.{_HEAVY[name]}"), name)

@@ -99,6 +99,8 @@ class Hardware:
     software: Callable[[], Software] | None = None
     """For `info`. If it is given, neither it nor `detect` may import torch or vLLM."""
     chips: tuple[Chip, ...] = ()
+    launch_settings: str | None = None
+    """The path of a dict that gives its chips' families their `LaunchSettings`."""
     device_type: str | None = None
     """torch's name. Our quantized matmuls also serve another platform that has it."""
     hosts: Mapping[str, str] = field(default_factory=dict)

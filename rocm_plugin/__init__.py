@@ -1,8 +1,12 @@
 """AMD Radeon and Instinct cards, on vLLM's ROCm platform."""
 
-from platform_plugins.core_kernels import PORTABLE_GEMM, TRITON_ATTENTION, TRITON_GEMM
-from platform_plugins.hardware import Hardware
-from platform_plugins.options import REDUCTIONS
+from platform_plugins.api import (
+    PORTABLE_GEMM,
+    REDUCTIONS,
+    TRITON_ATTENTION,
+    TRITON_GEMM,
+    Hardware,
+)
 from rocm_plugin.chips import CHIPS
 from rocm_plugin.detection import detect
 
@@ -14,5 +18,6 @@ HARDWARE = Hardware(
     quantized_gemms=(TRITON_GEMM, PORTABLE_GEMM),
     fp32_reductions=REDUCTIONS,
     chips=CHIPS,
+    launch_settings="rocm_plugin.launch_settings:BY_FAMILY",
     device_type="cuda",
 )

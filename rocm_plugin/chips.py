@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from platform_plugins.hardware import Chip
+from platform_plugins.api import Chip
 
 _GEMMS = ("Exllama", "AutoAWQLinearMethod")
 # Its HIP kernel's split-KV partials have the query's type. gfx10 has only its Triton.

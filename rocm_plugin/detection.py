@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from platform_plugins import pci
-from platform_plugins.hardware import Detection, Presence
+from platform_plugins.api import Detection, Presence
 
 _AMD = 0x1002
 COMPUTE_DEVICE = Path("/dev/kfd")

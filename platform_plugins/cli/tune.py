@@ -7,8 +7,7 @@ from typing import Any
 import torch
 
 from platform_plugins.kernels import tuned
-from platform_plugins.kernels.chips import chip_of
-from platform_plugins.kernels.triton_attention import settings
+from platform_plugins.kernels.chips import chip_of, launch_settings
 from platform_plugins.kernels.tuning.search import search
 from platform_plugins.kernels.tuning.slots import Sizes, slots
 
@@ -16,7 +15,7 @@ from platform_plugins.kernels.tuning.slots import Sizes, slots
 def tune(device: torch.device, only: str, sizes: Sizes) -> dict[str, Any]:
     """Saves each slot as it finishes, so that an interrupted run loses little."""
     family = chip_of(device).family
-    if family not in settings.TABLE:
+    if family not in launch_settings():
         raise SystemExit(f"--tune has no table of settings to start from for {family}.")
     chosen = [slot for slot in slots(device, sizes) if only.lower() in slot.name]
     if not chosen:

@@ -2,15 +2,43 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING
 
 import torch
 
-from platform_plugins.hardware import Chip, find_chip
+from platform_plugins.hardware import Chip, discover, find_chip
+
+if TYPE_CHECKING:
+    from platform_plugins.kernels.quantized.triton_gemm.settings import Tiling
+    from platform_plugins.kernels.triton_attention.settings import Tilings
 
 UNKNOWN = Chip("unknown")
 _simulated: Chip | None = None
+
+
+@dataclass(frozen=True)
+class LaunchSettings:
+    """Of our Triton kernels, on one family of chips."""
+
+    attention: dict[int, "Tilings"]
+    """By the largest head size that they serve."""
+    gemm: tuple["Tiling", ...]
+    """In order of tokens. A batch gets the first tile that holds it, or the last."""
+    has_float8: bool = False
+    """Without its instructions, attention decodes float8 from its bits."""
+
+
+@cache
+def launch_settings() -> dict[str, LaunchSettings]:
+    """By family, from every hardware package."""
+    by_family: dict[str, LaunchSettings] = {}
+    for hardware in discover().values():
+        if hardware.launch_settings:
+            by_family |= resolve_name(hardware.launch_settings)
+    return by_family
 
 
 def chip_of(device: torch.device) -> Chip:

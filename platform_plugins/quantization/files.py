@@ -6,7 +6,7 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from platform_plugins.quantization.errors import CheckpointError
-from platform_plugins.quantization.settings import parse_settings
+from platform_plugins.quantization.formats.settings import parse_settings
 
 
 def refuse_damaged_files(folder: Path) -> None:

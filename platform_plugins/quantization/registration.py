@@ -16,14 +16,14 @@ from platform_plugins.host import host
 from platform_plugins.quantization import gguf
 from platform_plugins.quantization.errors import CheckpointError
 from platform_plugins.quantization.files import refuse_damaged_files
-from platform_plugins.quantization.gguf.registration import (
-    prepare_gguf_worker,
-    register_gguf,
-)
-from platform_plugins.quantization.settings import (
+from platform_plugins.quantization.formats.settings import (
     SETTINGS_FILES,
     parse_settings,
     respell,
+)
+from platform_plugins.quantization.gguf.registration import (
+    prepare_gguf_worker,
+    register_gguf,
 )
 from platform_plugins.refusals import refuse
 
@@ -64,7 +64,7 @@ def prepare_worker(vllm_config: VllmConfig) -> None:
     reliance.start("loading", f"{__package__}.loading:patch_loading")
     prepare_gguf_worker(vllm_config)
     if vllm_config.model_config.hf_config.model_type == "gpt_oss":
-        reliance.start("gpt-oss", f"{__package__}.gpt_oss:patch_loading")
+        reliance.start("gpt-oss", f"{__package__}.formats.gpt_oss:patch_loading")
     if vllm_config.quant_config or vllm_config.speculative_config:  # a draft may be
         register_formats()
     # vLLM checks for tensors that never arrived only in unquantized models.
@@ -126,7 +126,7 @@ def register_formats() -> None:
 
     for name in _CONFIGS.keys() & taken:
         register_quantization_config(name)(
-            resolve_name(f"{__package__}.{_CONFIGS[name]}")
+            resolve_name(f"{__package__}.formats.{_CONFIGS[name]}")
         )
 
 
@@ -134,7 +134,7 @@ def register_formats() -> None:
 def widen_packed_heads() -> None:
     from vllm.model_executor.layers.logits_processor import LogitsProcessor
 
-    from platform_plugins.quantization.embedding import PackedLogitsProcessor
+    from platform_plugins.quantization.layers.embedding import PackedLogitsProcessor
 
     LogitsProcessor.register_oot(PackedLogitsProcessor)
 
@@ -145,6 +145,6 @@ def register_float_experts() -> None:
         UnquantizedFusedMoEMethod,
     )
 
-    from platform_plugins.quantization.experts import FloatExpertsMethod
+    from platform_plugins.quantization.layers.experts import FloatExpertsMethod
 
     UnquantizedFusedMoEMethod.register_oot(FloatExpertsMethod)

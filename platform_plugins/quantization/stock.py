@@ -24,19 +24,19 @@ from platform_plugins.host import host
 from platform_plugins.kernel_choice import log_choice
 from platform_plugins.kernels.quantized.weight import NVFP4
 from platform_plugins.options import options_of
-from platform_plugins.quantization.embedding import PackedEmbeddingMethod
-from platform_plugins.quantization.experts import (
+from platform_plugins.quantization.formats.base import CheckpointError, WeightFormat
+from platform_plugins.quantization.formats.integers import IntegerFormat
+from platform_plugins.quantization.formats.small_floats import SmallFloatFormat
+from platform_plugins.quantization.layers.embedding import PackedEmbeddingMethod
+from platform_plugins.quantization.layers.experts import (
     DOWN,
     GATE,
     UP,
     PackedExpertsMethod,
     unsupported_features,
 )
-from platform_plugins.quantization.format import CheckpointError, WeightFormat
-from platform_plugins.quantization.integers import IntegerFormat
-from platform_plugins.quantization.linear import PackedLinearMethod
+from platform_plugins.quantization.layers.linear import PackedLinearMethod
 from platform_plugins.quantization.ranking import ranking_experts
-from platform_plugins.quantization.small_floats import SmallFloatFormat
 from platform_plugins.refusals import refuse
 
 Format = IntegerFormat | SmallFloatFormat

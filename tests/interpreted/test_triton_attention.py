@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from platform_plugins.hardware import Chip
-from platform_plugins.kernels.chips import assume_chip
+from platform_plugins.kernels.chips import assume_chip, launch_settings
 from platform_plugins.kernels.conformance import attention, check_attention
 from platform_plugins.kernels.conformance.attention import TRITON_PAGED, make_check
 from platform_plugins.kernels.conformance.attention_cases import CASES, Case
@@ -21,7 +21,6 @@ from platform_plugins.kernels.triton_attention import (
     kernels,
     launch,
     paged_attention,
-    settings,
 )
 from tests.support.interpreter import repair_interpreter
 
@@ -85,7 +84,7 @@ def test_random_shapes_on_random_chips(seed):
         spare_tokens=rng.choice([0, 5]),
         max_query_len=rng.choice([None, 1, 100]),
     )
-    chip = Chip(rng.choice([*settings.TABLE, "unknown"]), rng.choice([1, 64]))
+    chip = Chip(rng.choice([*launch_settings(), "unknown"]), rng.choice([1, 64]))
     with assume_chip(chip):
         result = outcome(case, rng.choice([torch.float16, torch.bfloat16]))
     assert result.status is Status.PASSED, (case, chip, result)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from platform_plugins.hardware import Chip
-from platform_plugins.kernels.chips import assume_chip
+from platform_plugins.kernels.chips import assume_chip, launch_settings
 from platform_plugins.kernels.conformance import check_gemm, check_layer
 from platform_plugins.kernels.conformance.gemm import make_check
 from platform_plugins.kernels.conformance.gemm_cases import CASES, Case
@@ -17,7 +17,6 @@ from platform_plugins.kernels.quantized.samples import random_weight
 from platform_plugins.kernels.quantized.triton_gemm import (
     TritonGemm,
     repack,
-    settings,
     unfused,
 )
 from tests.support.interpreter import repair_interpreter
@@ -161,7 +160,7 @@ def test_the_check_at_load(num_experts):
 
 
 def test_tilings_are_listed_by_size():
-    for tilings in settings.TABLE.values():
+    for tilings in (chip.gemm for chip in launch_settings().values()):
         assert [t.tokens for t in tilings] == sorted(t.tokens for t in tilings)
 
 

@@ -5,6 +5,7 @@ import torch
 
 from platform_plugins.attention.stock import TRITON_ATTN
 from platform_plugins.hardware import find_chip
+from platform_plugins.kernels.chips import launch_settings
 from platform_plugins.kernels.conformance.attention_cases import Case
 from platform_plugins.kernels.conformance.attention_inputs import build
 from platform_plugins.kernels.triton_attention import paged_attention, settings
@@ -87,7 +88,7 @@ def test_float32(architecture):
 
 
 def test_every_row_of_the_table_has_a_target():
-    assert {find_chip(name).family for name in TARGETS} == set(settings.TABLE)
+    assert {find_chip(name).family for name in TARGETS} == set(launch_settings())
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from platform_plugins.hardware import find_chip
+from platform_plugins.kernels.chips import launch_settings
 from platform_plugins.kernels.quantized.samples import random_weight
-from platform_plugins.kernels.quantized.triton_gemm import TritonGemm, settings
+from platform_plugins.kernels.quantized.triton_gemm import TritonGemm
 from tests.support import ahead_of_time
 from tests.support.ahead_of_time import TARGETS, assert_fits, compiling_for
 
@@ -42,7 +43,8 @@ def test_int4_decode_and_prefill(architecture):
 @pytest.mark.parametrize("architecture", MAIN)
 def test_every_tiling(architecture):
     counts = [
-        tiling.tokens for tiling in settings.TABLE[find_chip(architecture).family]
+        tiling.tokens
+        for tiling in launch_settings()[find_chip(architecture).family].gemm
     ]
     check(architecture, "int4", torch.float16, counts)
 
@@ -102,4 +104,4 @@ def test_a_new_token_count_compiles_nothing_new():
 
 
 def test_every_row_of_the_table_has_a_target():
-    assert {find_chip(name).family for name in TARGETS} == set(settings.TABLE)
+    assert {find_chip(name).family for name in TARGETS} == set(launch_settings())

@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from platform_plugins.kernels.quantized.dequantize import dequantize
-from platform_plugins.quantization.awq import AwqFormat
-from platform_plugins.quantization.collector import split_input
-from platform_plugins.quantization.compressed import CompressedFormat
 from platform_plugins.quantization.errors import CheckpointError
-from platform_plugins.quantization.gptq import GptqFormat
-from platform_plugins.quantization.settings import normalize, parse_settings
+from platform_plugins.quantization.formats.awq import AwqFormat
+from platform_plugins.quantization.formats.compressed import CompressedFormat
+from platform_plugins.quantization.formats.gptq import GptqFormat
+from platform_plugins.quantization.formats.settings import normalize, parse_settings
+from platform_plugins.quantization.layers.collector import split_input
 from tests.support.quantize import Scheme
 
 SHAPE = (96, 256)

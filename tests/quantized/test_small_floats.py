@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from platform_plugins.kernels.quantized.dequantize import dequantize
-from platform_plugins.quantization import nvfp4
-from platform_plugins.quantization.collector import Collector, split_input
 from platform_plugins.quantization.errors import CheckpointError
-from platform_plugins.quantization.fp8 import Fp8Format
-from platform_plugins.quantization.mxfp4 import Mxfp4Format
+from platform_plugins.quantization.formats import nvfp4
+from platform_plugins.quantization.formats.fp8 import Fp8Format
+from platform_plugins.quantization.formats.mxfp4 import Mxfp4Format
+from platform_plugins.quantization.layers.collector import Collector, split_input
 from tests.quantized.test_serving import PROMPTS, check
 from tests.support import overflows
 from tests.support.machines import SMALL, full

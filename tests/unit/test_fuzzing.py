@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 from platform_plugins.guards.runaway import runs as runaway
 from platform_plugins.kernels import tuned
 from platform_plugins.options import CONFIG_KEY, OptionError, Options, read_options
-from platform_plugins.quantization import settings as quantization
 from platform_plugins.quantization.errors import CheckpointError
 from platform_plugins.quantization.files import refuse_damaged_files
+from platform_plugins.quantization.formats import settings as quantization
 
 fuzz = settings(
     max_examples=int(os.environ.get("FUZZ_EXAMPLES", 200)),

@@ -12,7 +12,7 @@ from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from platform_plugins.guards.headroom.rescaling import LinearRescaler
 from platform_plugins.guards.headroom.structure import Plan
 from platform_plugins.guards.held_model import agree
-from platform_plugins.quantization.linear import PackedLinearMethod
+from platform_plugins.quantization.layers.linear import PackedLinearMethod
 
 # About what rounding the weights to float16 cost in the first place.
 _MAX_LOSS = 2.0**-12

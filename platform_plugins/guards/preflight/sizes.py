@@ -11,7 +11,7 @@ from vllm.model_executor.layers import linear
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
-from platform_plugins.quantization.format import WrongShape
+from platform_plugins.quantization.formats.base import WrongShape
 
 _MATRIX = re.compile(r"(w13_|w2_)?(weight|qweight|weight_packed)|bias")
 _SIZE_FIELD = re.compile(

@@ -11,7 +11,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from platform_plugins.guards.held_model import language_model
 from platform_plugins.guards.tracing import TOO_LARGE, epsilon_name
 from platform_plugins.kernels.maxima import reductions_show_nan
-from platform_plugins.quantization.matmul import PackedMatmul
+from platform_plugins.quantization.layers.matmul import PackedMatmul
 
 _FINAL_NORMS = {
     "norm",

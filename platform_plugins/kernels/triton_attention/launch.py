@@ -106,7 +106,7 @@ def _launch(
         k_scale = v_scale = None
     elif k_scale is None or v_scale is None:
         raise ValueError(f"A {kv_cache.dtype} KV cache needs k_scale and v_scale.")
-    elif chip.family in settings.NATIVE_FP8 and fp8_bits != "e4m3fnuz":
+    elif settings.has_float8(chip.family) and fp8_bits != "e4m3fnuz":
         fp8_bits = None
     else:
         kv_cache = kv_cache.view(torch.uint8)

@@ -1,12 +1,9 @@
-"""Launch settings of paged attention, for each chip.
-
-Hopper's, up to heads of 256, were timed on an H100.
-The others were only chosen to compile without spills.
-"""
+"""Launch settings of paged attention. Each vendor's package has its chips' own."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from platform_plugins.kernels.chips import launch_settings
 from platform_plugins.kernels.tuned import tuned
 
 
@@ -35,64 +32,28 @@ class Tilings(NamedTuple):
     prefill: Tiling
 
 
-def _by_head_size(*rows: tuple[Tiling, Tiling]) -> dict[int, Tilings]:
+def by_head_size(*rows: tuple[Tiling, Tiling]) -> dict[int, Tilings]:
     sizes = (64, 128, 256, 512)
     return {size: Tilings(*row) for size, row in zip(sizes, rows, strict=True)}
 
 
-_SCALAR = _by_head_size(
+SCALAR = by_head_size(
     (Tiling(16, 16, 4, 1, 16), Tiling(32, 16, 4, 1, 16)),
     (Tiling(16, 16, 4, 1, 16), Tiling(32, 16, 8, 1, 16)),
     (Tiling(16, 16, 8, 1, 16), Tiling(16, 16, 8, 1, 16)),
     (Tiling(16, 16, 16, 1, 16), Tiling(16, 16, 16, 1, 16)),
 )
-_AMPERE = _by_head_size(
-    (Tiling(16, 64, 4, 3), Tiling(64, 64, 4, 3, peel=True)),
-    (Tiling(16, 64, 4, 3), Tiling(128, 32, 8, 3, peel=True)),
-    (Tiling(16, 32, 4, 2), Tiling(32, 32, 4, 2)),
-    (Tiling(16, 16, 8, 2), Tiling(32, 16, 8, 2)),
-)
-_HOPPER = _by_head_size(
-    (Tiling(16, 64, 4, 3), Tiling(128, 64, 8, 3, peel=True)),
-    (Tiling(16, 64, 4, 2), Tiling(128, 64, 8, 3, peel=True)),
-    (Tiling(16, 32, 4, 3), Tiling(128, 32, 8, 3, peel=True)),
-    (Tiling(16, 16, 8, 2), Tiling(32, 16, 8, 2)),
-)
-_RDNA = _by_head_size(
-    (Tiling(16, 32, 4, 1), Tiling(64, 32, 4, 1)),
-    (Tiling(16, 32, 4, 1), Tiling(64, 16, 4, 1)),
-    (Tiling(16, 16, 4, 1, 64), Tiling(32, 16, 8, 1, 64)),
-    (Tiling(16, 16, 8, 1, 64), Tiling(16, 16, 8, 1, 64)),
-)
-_INSTINCT = _by_head_size(
-    (Tiling(16, 64, 4, 1), Tiling(128, 64, 4, 1)),
-    (Tiling(16, 64, 4, 1), Tiling(128, 32, 4, 1)),
-    (Tiling(16, 32, 4, 1), Tiling(64, 32, 4, 1)),
-    (Tiling(16, 16, 4, 1, 64), Tiling(32, 16, 4, 1, 64)),
-)
 
-TABLE = {
-    "sm_75": _SCALAR,
-    "sm_80": _AMPERE,
-    "sm_86": _AMPERE,
-    "sm_89": _AMPERE,
-    "sm_90": _HOPPER,
-    "sm_100": _AMPERE,
-    "sm_120": _AMPERE,
-    "gfx1030": _SCALAR,
-    "gfx1100": _RDNA,
-    "gfx1151": _RDNA,
-    "gfx1200": _RDNA,
-    "gfx1201": _RDNA,
-    "instinct": _INSTINCT,
-}
-# Elsewhere the kernel decodes float8 from its bits.
-NATIVE_FP8 = frozenset({"sm_89", "sm_90", "sm_100", "sm_120"})
+
+def has_float8(family: str) -> bool:
+    known = launch_settings().get(family)
+    return known is not None and known.has_float8
 
 
 def tilings_for(family: str, head_size: int, is_fp32: bool) -> Tilings:
     # Matrix units would round float32 inputs, so those take scalar instructions.
-    table = _SCALAR if is_fp32 else TABLE.get(family, _SCALAR)
+    known = launch_settings().get(family)
+    table = SCALAR if is_fp32 or known is None else known.attention
     size = min(size for size in table if size >= head_size)
     if is_fp32:
         return table[size]

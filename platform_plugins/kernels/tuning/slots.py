@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from platform_plugins.kernels.chips import chip_of
+from platform_plugins.kernels.chips import chip_of, launch_settings
 from platform_plugins.kernels.conformance import (
     attention,
     attention_cases,
@@ -17,8 +17,6 @@ from platform_plugins.kernels.conformance.attention_inputs import build
 from platform_plugins.kernels.conformance.gemm_cases import Case as GemmCase
 from platform_plugins.kernels.quantized.samples import random_weight
 from platform_plugins.kernels.quantized.triton_gemm import TritonGemm
-from platform_plugins.kernels.quantized.triton_gemm import settings as gemm_settings
-from platform_plugins.kernels.triton_attention import settings as attention_settings
 from platform_plugins.kernels.tuning.search import Slot
 
 _HALVES = (torch.float16, torch.bfloat16)
@@ -48,8 +46,8 @@ class Sizes:
 
 
 def slots(device: torch.device, sizes: Sizes) -> Iterator[Slot]:
-    family = chip_of(device).family
-    for head_size, tilings in attention_settings.TABLE[family].items():
+    defaults = launch_settings()[chip_of(device).family]
+    for head_size, tilings in defaults.attention.items():
         num_heads = max(4, sizes.width // head_size)
         shape = attention_cases.Case("", (), num_heads, num_heads // 4, head_size)
         timed = {
@@ -76,7 +74,7 @@ def slots(device: torch.device, sizes: Sizes) -> Iterator[Slot]:
                 ],
             )
 
-    table = gemm_settings.TABLE[family]
+    table = defaults.gemm
     for tiling in table:
         num_tokens = sizes.context if tiling is table[-1] else tiling.tokens
         square = GemmCase("", "int4", num_tokens, sizes.width, sizes.width)

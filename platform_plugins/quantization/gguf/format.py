@@ -8,7 +8,7 @@ from gguf import GGMLQuantizationType
 
 from platform_plugins.kernels.quantized.dequantize import ENCODINGS
 from platform_plugins.kernels.quantized.weight import PackedWeight
-from platform_plugins.quantization.format import CheckpointError, WeightFormat
+from platform_plugins.quantization.formats.base import CheckpointError, WeightFormat
 
 
 class GgufFormat(WeightFormat):

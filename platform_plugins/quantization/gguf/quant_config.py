@@ -9,12 +9,12 @@ from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMetho
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
-from platform_plugins.quantization.embedding import PackedEmbeddingMethod
-from platform_plugins.quantization.experts import PackedExpertsMethod
 from platform_plugins.quantization.gguf import METHOD
 from platform_plugins.quantization.gguf.architectures.qwen_hybrid import TILED
 from platform_plugins.quantization.gguf.format import GgufFormat, TiledHeadsFormat
-from platform_plugins.quantization.linear import PackedLinearMethod
+from platform_plugins.quantization.layers.embedding import PackedEmbeddingMethod
+from platform_plugins.quantization.layers.experts import PackedExpertsMethod
+from platform_plugins.quantization.layers.linear import PackedLinearMethod
 
 
 class GgufConfig(QuantizationConfig):

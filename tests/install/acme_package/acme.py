@@ -2,7 +2,7 @@
 
 import os
 
-from platform_plugins.hardware import (
+from platform_plugins.api import (
     Detection,
     ExtraKernels,
     Hardware,

@@ -1,4 +1,4 @@
-from platform_plugins.attention.torch_backend import (
+from platform_plugins.api import (
     TorchAttentionBackend,
     TorchAttentionImpl,
 )

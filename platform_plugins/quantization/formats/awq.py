@@ -19,8 +19,8 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import is_layer_s
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from platform_plugins.kernels.quantized.weight import PackedWeight
-from platform_plugins.quantization.integers import IntegerFormat
-from platform_plugins.quantization.settings import readable
+from platform_plugins.quantization.formats.integers import IntegerFormat
+from platform_plugins.quantization.formats.settings import readable
 from platform_plugins.quantization.stock import (
     choose_method,
     demands_fp32_sums,

@@ -10,7 +10,7 @@ import torch
 
 from platform_plugins.kernels.quantized.dequantize import unpacks_on
 from platform_plugins.kernels.quantized.weight import PackedWeight
-from platform_plugins.quantization.format import (
+from platform_plugins.quantization.formats.base import (
     CheckpointError,
     WeightFormat,
     WrongShape,

@@ -15,19 +15,19 @@ from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
 
 from platform_plugins.host import host
 from platform_plugins.kernels.quantized.weight import PackedWeight, stack_experts
-from platform_plugins.quantization.collector import (
-    Collector,
-    add_placeholders,
-    naming,
-    split_input,
-)
-from platform_plugins.quantization.format import (
+from platform_plugins.quantization.formats.base import (
     CheckpointError,
     FloatFormat,
     WeightFormat,
     expect,
 )
-from platform_plugins.quantization.matmul import hold
+from platform_plugins.quantization.layers.collector import (
+    Collector,
+    add_placeholders,
+    naming,
+    split_input,
+)
+from platform_plugins.quantization.layers.matmul import hold
 
 # vLLM's shard ids.
 GATE, UP, DOWN = "w1", "w3", "w2"

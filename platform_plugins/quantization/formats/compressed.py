@@ -16,17 +16,17 @@ from vllm.transformers_utils.config import get_safetensors_params_metadata
 
 from platform_plugins.host import host
 from platform_plugins.kernels.quantized.weight import PackedWeight
-from platform_plugins.quantization import nvfp4
-from platform_plugins.quantization.experts import projection_names
-from platform_plugins.quantization.format import (
+from platform_plugins.quantization.formats import nvfp4
+from platform_plugins.quantization.formats.base import (
     CheckpointError,
     FloatFormat,
     WeightFormat,
 )
-from platform_plugins.quantization.fp8 import Fp8Format
-from platform_plugins.quantization.integers import IntegerFormat
-from platform_plugins.quantization.mxfp4 import Mxfp4Format
-from platform_plugins.quantization.small_floats import SmallFloatFormat
+from platform_plugins.quantization.formats.fp8 import Fp8Format
+from platform_plugins.quantization.formats.integers import IntegerFormat
+from platform_plugins.quantization.formats.mxfp4 import Mxfp4Format
+from platform_plugins.quantization.formats.small_floats import SmallFloatFormat
+from platform_plugins.quantization.layers.experts import projection_names
 from platform_plugins.quantization.stock import (
     choose_method,
     packed_method,

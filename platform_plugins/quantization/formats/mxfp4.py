@@ -8,8 +8,8 @@ import torch
 from platform_plugins.kernels.quantized.dequantize import ENCODINGS
 from platform_plugins.kernels.quantized.fields import bit_fields
 from platform_plugins.kernels.quantized.weight import PackedWeight
-from platform_plugins.quantization.format import expect
-from platform_plugins.quantization.small_floats import SmallFloatFormat
+from platform_plugins.quantization.formats.base import expect
+from platform_plugins.quantization.formats.small_floats import SmallFloatFormat
 
 _BYTES = (torch.uint8, torch.float8_e8m0fnu)
 

@@ -6,7 +6,7 @@ from typing import ClassVar
 import torch
 
 from platform_plugins.kernels.quantized.weight import Encoding
-from platform_plugins.quantization.format import CheckpointError, WeightFormat
+from platform_plugins.quantization.formats.base import CheckpointError, WeightFormat
 
 _INPUT_SCALES = ("input_scale", "input_global_scale", "activation_scale")
 

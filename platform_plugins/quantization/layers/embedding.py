@@ -7,9 +7,13 @@ from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 
 from platform_plugins.kernels.quantized.weight import PackedWeight
-from platform_plugins.quantization.collector import Collector, add_placeholders, naming
-from platform_plugins.quantization.format import WeightFormat
-from platform_plugins.quantization.matmul import hold
+from platform_plugins.quantization.formats.base import WeightFormat
+from platform_plugins.quantization.layers.collector import (
+    Collector,
+    add_placeholders,
+    naming,
+)
+from platform_plugins.quantization.layers.matmul import hold
 
 
 class PackedEmbeddingMethod(QuantizeMethodBase):

@@ -13,10 +13,10 @@ from vllm.model_executor.layers.quantization.utils.marlin_utils import (
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from platform_plugins.host import host
-from platform_plugins.quantization.awq import AwqFormat
-from platform_plugins.quantization.format import CheckpointError
-from platform_plugins.quantization.gptq import GptqFormat
-from platform_plugins.quantization.integers import IntegerFormat
+from platform_plugins.quantization.formats.awq import AwqFormat
+from platform_plugins.quantization.formats.base import CheckpointError
+from platform_plugins.quantization.formats.gptq import GptqFormat
+from platform_plugins.quantization.formats.integers import IntegerFormat
 from platform_plugins.quantization.stock import (
     choose_method,
     demands_fp32_sums,

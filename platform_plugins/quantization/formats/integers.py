@@ -7,7 +7,11 @@ from dataclasses import dataclass
 import torch
 
 from platform_plugins.kernels.quantized.weight import INT4, INT8, PackedWeight
-from platform_plugins.quantization.format import CheckpointError, WeightFormat, expect
+from platform_plugins.quantization.formats.base import (
+    CheckpointError,
+    WeightFormat,
+    expect,
+)
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 

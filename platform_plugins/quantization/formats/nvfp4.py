@@ -12,8 +12,8 @@ from vllm.model_executor.layers.quantization.modelopt import ModelOptNvFp4Config
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from platform_plugins.kernels.quantized.weight import NVFP4, PackedWeight
-from platform_plugins.quantization.format import expect
-from platform_plugins.quantization.small_floats import (
+from platform_plugins.quantization.formats.base import expect
+from platform_plugins.quantization.formats.small_floats import (
     SmallFloatFormat,
     one_for_each_row,
     with_nans_of,

@@ -19,13 +19,13 @@ from vllm.model_executor.models.utils import WeightsMapper
 
 from platform_plugins.host import host
 from platform_plugins.kernels.quantized.weight import PackedWeight
-from platform_plugins.quantization.experts import projection_names
-from platform_plugins.quantization.format import (
+from platform_plugins.quantization.formats.base import (
     FloatFormat,
     WeightFormat,
 )
-from platform_plugins.quantization.integers import IntegerFormat
-from platform_plugins.quantization.settings import readable
+from platform_plugins.quantization.formats.integers import IntegerFormat
+from platform_plugins.quantization.formats.settings import readable
+from platform_plugins.quantization.layers.experts import projection_names
 from platform_plugins.quantization.stock import (
     choose_method,
     packed_method,

@@ -14,8 +14,8 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import is_layer_s
 
 from platform_plugins.host import host
 from platform_plugins.kernels.quantized.weight import FP8, PackedWeight
-from platform_plugins.quantization.format import expect
-from platform_plugins.quantization.small_floats import (
+from platform_plugins.quantization.formats.base import expect
+from platform_plugins.quantization.formats.small_floats import (
     SmallFloatFormat,
     one_for_each_row,
     with_nans_of,

@@ -14,8 +14,13 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from platform_plugins.host import host
 from platform_plugins.mixing import Stock, patch
 from platform_plugins.quantization import gguf
-from platform_plugins.quantization.experts import DOWN, GATE, UP, PackedExpertsMethod
-from platform_plugins.quantization.mxfp4 import Mxfp4Format
+from platform_plugins.quantization.formats.mxfp4 import Mxfp4Format
+from platform_plugins.quantization.layers.experts import (
+    DOWN,
+    GATE,
+    UP,
+    PackedExpertsMethod,
+)
 from platform_plugins.quantization.stock import choose_method, packed_method
 
 Weights = Iterable[tuple[str, torch.Tensor]]

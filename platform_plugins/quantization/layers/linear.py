@@ -8,14 +8,14 @@ from vllm.distributed import tensor_model_parallel_all_gather
 from vllm.model_executor.layers.linear import LinearMethodBase
 
 from platform_plugins.kernels.quantized.weight import PackedWeight
-from platform_plugins.quantization.collector import (
+from platform_plugins.quantization.formats.base import WeightFormat
+from platform_plugins.quantization.layers.collector import (
     Collector,
     add_placeholders,
     naming,
     split_input,
 )
-from platform_plugins.quantization.format import WeightFormat
-from platform_plugins.quantization.matmul import hold
+from platform_plugins.quantization.layers.matmul import hold
 
 
 class PackedLinearMethod(LinearMethodBase):

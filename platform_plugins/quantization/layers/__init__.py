@@ -1,0 +1,1 @@
+"""vLLM's layers on packed weights, whichever format they came from."""
