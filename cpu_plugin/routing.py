@@ -12,7 +12,7 @@ from platform_plugins.mixing import Stock, patch
 @cache
 def apply_routing_biases() -> None:
     @patch(CPURouter, "__init__")
-    def _(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> None:
+    def route_as_one_group(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> None:
         stock(self, *args, **kwargs)
         if (
             self.scoring_func == "softmax"

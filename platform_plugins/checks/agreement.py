@@ -23,8 +23,8 @@ class Size:
 
 
 FULL, BRIEF = Size(20, 12, 8), Size(3, 2, 2)
-_SHAKEN = 3
-ADDED = FULL.compared + _SHAKEN + 1
+_EXTRA_TOKENS = 3
+ADDED = FULL.compared + _EXTRA_TOKENS + 1
 """The most that a trial adds to its prompt."""
 REPEATS, _TRIES = 3, 5
 _TIMES_NOISE = 5
@@ -40,8 +40,8 @@ class Trial:
     decoding: float = 0
     cached: float = 0
     """Of the tokens that follow a hit in the prefix cache."""
-    strays: int = 0
-    """Greedy tokens that were not the likeliest."""
+    not_greedy: int = 0
+    """How many greedy tokens were not the likeliest."""
     failure: str | None = None
     limit: float = math.inf
     """The largest gap that rounding explains."""
@@ -54,15 +54,19 @@ class Trial:
     def symptom(self) -> str | None:
         if self.failure:
             return "failure"
+        if self.not_greedy:
+            return "not_greedy"
         if self.decoding > self.limit:
-            return "decoding" if not self.strays else "strays"
-        return "strays" if self.strays else "cached" * (self.gap > self.limit) or None
+            return "decoding"
+        if self.cached > self.limit:
+            return "cached"
+        return None
 
     def __str__(self) -> str:
         start = f"With a prompt of {self.length:,} tokens,"
         if self.failure:
             return f"{start} the model fails. {self.failure}"
-        if self.strays:
+        if self.not_greedy:
             return f"{start} greedy decoding emits tokens that are not the likeliest."
         is_cached = self.symptom == "cached"
         what = "output after a cached prefix" if is_cached else "decoding"
@@ -91,8 +95,8 @@ def trial(
     salt = uuid.uuid4().hex
     answers = yield [Generate(prompt, size.decoded, salt) for prompt in prompts]
     # Left alone, a model may go round in circles, for which it needs no earlier block.
-    cue = prompts[0][len(prompts[0]) * 3 // 8 :][: size.quoted]
-    return (yield from follow_up(prompts, answers, salt, standard, cue, size))
+    quote = prompts[0][len(prompts[0]) * 3 // 8 :][: size.quoted]
+    return (yield from follow_up(prompts, answers, salt, standard, quote, size))
 
 
 def follow_up(
@@ -100,21 +104,23 @@ def follow_up(
     answers: Sequence[Answer],
     salt: str | None,
     standard: Standard,
-    cue: Tokens = (),
+    quote: Tokens = (),
     size: Size = FULL,
 ) -> Check[Trial]:
     """The rest of a trial, for greedy answers that were given earlier.
 
-    `cue` is a piece of the first prompt, which its sequel is led to go on copying.
+    `quote` is a piece of the first prompt, which the model is led to go on copying.
     """
     if failure := _failure(answers):
         return Trial(len(prompts[0]), failure=failure)
-    text = prompts[0] + answers[0].tokens + cue
-    (sequel,) = yield [Generate(text, size.continued, salt)]
+    text = prompts[0] + answers[0].tokens + quote
+    (continuation,) = yield [Generate(text, size.continued, salt)]
     trials = []
     for prompt, answer in zip(prompts, answers, strict=True):
-        trials.append((yield from _compare(prompt, answer, cue, sequel, standard)))
-        cue, sequel = (), Answer()
+        trials.append(
+            (yield from _compare(prompt, answer, quote, continuation, standard))
+        )
+        quote, continuation = (), Answer()
     return max(trials, key=lambda t: (t.symptom is not None, t.gap))
 
 
@@ -152,29 +158,37 @@ def _failure(answers: Iterable[Answer]) -> str | None:
 
 
 def _compare(
-    prompt: Tokens, answer: Answer, cue: Tokens, sequel: Answer, standard: Standard
+    prompt: Tokens,
+    answer: Answer,
+    quote: Tokens,
+    continuation: Answer,
+    standard: Standard,
 ) -> Check[Trial]:
-    if failure := _failure([sequel]):
+    if failure := _failure([continuation]):
         return Trial(len(prompt), failure=failure)
-    new = answer.tokens + cue + sequel.tokens
+    new = answer.tokens + quote + continuation.tokens
     (fresh,) = yield [Score(prompt + new, len(new))]
     if failure := _failure([fresh]):
         return Trial(len(prompt), failure=failure)
     found = Trial(
         len(prompt),
         decoding=_gap(answer, fresh, 0, standard),
-        cached=_gap(sequel, fresh, len(answer.tokens + cue), standard),
-        strays=_strays(answer) + _strays(sequel) if standard.is_greedy else 0,
+        cached=_gap(continuation, fresh, len(answer.tokens + quote), standard),
+        not_greedy=_count_not_greedy(answer) + _count_not_greedy(continuation)
+        if standard.is_greedy
+        else 0,
         limit=standard.floor,
     )
     if found.gap <= found.limit:
         return found
     # More tokens change the kernels' shapes, and show a model that looks ahead.
-    longer = prompt + new + prompt[-_SHAKEN:]
-    (shaken,) = yield [Score(longer, len(longer) - len(prompt), shaken=True)]
-    if failure := _failure([shaken]):
+    longer = prompt + new + prompt[-_EXTRA_TOKENS:]
+    (perturbed,) = yield [Score(longer, len(longer) - len(prompt), perturbed=True)]
+    if failure := _failure([perturbed]):
         return Trial(len(prompt), failure=failure)
-    moves = [abs(a - b) for a, b in zip(fresh.logprobs, shaken.logprobs, strict=False)]
+    moves = [
+        abs(a - b) for a, b in zip(fresh.logprobs, perturbed.logprobs, strict=False)
+    ]
     noise = max(_mean(moves), _mean(moves[len(answer.tokens) :]))
     return replace(found, limit=max(found.limit, _TIMES_NOISE * noise))
 
@@ -187,7 +201,7 @@ def _gap(answer: Answer, fresh: Answer, start: int, standard: Standard) -> float
     return max(_mean(moves), _mean(shortfalls) if standard.is_greedy else 0)
 
 
-def _strays(answer: Answer) -> int:
+def _count_not_greedy(answer: Answer) -> int:
     return sum(a - b > _TIE for a, b in zip(answer.best, answer.logprobs, strict=True))
 
 

@@ -25,7 +25,7 @@ class Score:
 
     prompt: Tokens
     count: int
-    shaken: bool = False
+    perturbed: bool = False
     """With other rounding errors, by whatever means there are."""
 
 

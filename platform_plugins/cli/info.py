@@ -16,7 +16,7 @@ from platform_plugins.engine.platforms.selection import (
     select,
     why_untouched,
 )
-from platform_plugins.guards.team import describe
+from platform_plugins.guards.dispatcher import describe
 from platform_plugins.hardware import Hardware, Software, discover
 from platform_plugins.log import get_logger
 from platform_plugins.options import Options

@@ -17,7 +17,7 @@ from platform_plugins.cli.endpoint import TIMEOUT, Endpoint
 
 
 class DidNotStart(Exception):
-    """The server's last words."""
+    """With the error that ended its log."""
 
 
 class LocalServer(Endpoint):
@@ -61,7 +61,7 @@ def serving(arguments: Sequence[str]) -> Iterator[LocalServer]:
         try:
             while not _is_up(client):
                 if process.poll() is not None:
-                    raise DidNotStart(_last_words(log.read_text(errors="replace")))
+                    raise DidNotStart(_last_error(log.read_text(errors="replace")))
                 time.sleep(0.2)
             server = LocalServer(client)
             server.log_file = log
@@ -89,7 +89,7 @@ def _stop(process: subprocess.Popen[bytes]) -> None:
     process.wait()
 
 
-def _last_words(log: str) -> str:
+def _last_error(log: str) -> str:
     """The last error, or the engine's if that one only points further up."""
     text = re.sub(r"(?m)^\(\w+ pid=\d+\) ", "", log)
     errors = re.findall(

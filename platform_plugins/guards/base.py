@@ -1,7 +1,9 @@
-"""A guard is up to three parts, one for each of vLLM's processes.
+"""A guard is a few parts, each of which lives in one of vLLM's processes.
 
 Every hook does nothing unless a part overrides it. Declaring a guard imports no vLLM.
 """
+
+from __future__ import annotations
 
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
@@ -9,10 +11,23 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
-    from platform_plugins.guards.team import Team
+    from vllm import PoolingParams, SamplingParams
+    from vllm.config import VllmConfig
+    from vllm.v1.core.sched.output import SchedulerOutput
+    from vllm.v1.core.sched.scheduler import Scheduler
+    from vllm.v1.engine import EngineCoreRequest
+    from vllm.v1.engine.async_llm import AsyncLLM
+    from vllm.v1.engine.input_processor import InputProcessor
+    from vllm.v1.outputs import ModelRunnerOutput
+    from vllm.v1.request import Request
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+    from platform_plugins.guards.dispatcher import Dispatcher
+    from platform_plugins.guards.shared.fault import Fault
 
 T = TypeVar("T")
-# The request id of an engine's word to its front ends, which keep it as `notice`.
+# An output whose request id ends with this is no request's. It tells every front end
+# why one engine is wrong, or that it is right again.
 NOTICE = "platform-plugins-notice"
 
 
@@ -40,16 +55,19 @@ ENABLED = Metric(
 @dataclass(frozen=True)
 class Guard:
     name: str
-    api: str | None = None
+    setup: str | None = None
     """Each part is the path of its class."""
+    api: str | None = None
     scheduler: str | None = None
     worker: str | None = None
     needs: tuple[str, ...] = ()
     """Earlier guards, without which it is off."""
     metrics: tuple[Metric, ...] = ()
+    worker_methods: tuple[str, ...] = ()
+    """Paths of functions that take a worker, for `collective_rpc` to call by name."""
 
 
-class Mail(dict[type, Any]):
+class Messages(dict[type, Any]):
     """Orders to the workers, or findings from them: one message of each type."""
 
     def put(self, message: object) -> None:
@@ -59,60 +77,87 @@ class Mail(dict[type, Any]):
         return self.get(kind)
 
 
+class SetupPart:
+    """In every process, before there is an engine, whether the guard is on or off."""
+
+    def install(self) -> None:
+        """As vLLM loads its plugins."""
+
+    def check_config(self, config: VllmConfig) -> None:
+        """Raises to refuse it."""
+
+    def check_can_be_off(self, config: VllmConfig, why_off: str) -> None:
+        """Raises if the model or the options need the guard."""
+
+
 class Part:
-    def __init__(self, team: "Team", owner: Any) -> None:
-        self.team, self.config, self.options = team, team.config, team.options
-        self.owner = owner
-        """vLLM's input processor, scheduler or model runner."""
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self.dispatcher = dispatcher
+        self.config = dispatcher.config
+        self.options = dispatcher.options
 
 
 class ApiPart(Part):
     """Where requests come in: in the API server, or the `LLM` class."""
 
-    def pending(self, params: Any) -> Future[Any] | None:
+    def __init__(self, dispatcher: Dispatcher, input_processor: InputProcessor) -> None:
+        super().__init__(dispatcher)
+        self.input_processor = input_processor
+
+    def pending_check(
+        self, params: SamplingParams | PoolingParams
+    ) -> Future[Any] | None:
         """Work that `check_params` would wait for, which an event loop must await."""
 
-    def check_params(self, params: Any) -> None:
+    def check_params(self, params: SamplingParams | PoolingParams) -> None:
         """Raises to refuse a request, before vLLM has read it."""
 
-    def check_request(self, request: Any) -> None:
+    def check_request(self, request: EngineCoreRequest) -> None:
         """The same, once it has."""
 
-    async def before_serving(self, engine: Any) -> None:
+    async def before_serving(self, engine: AsyncLLM) -> None:
         """Raises to stop a server's start-up."""
 
-    def check_health(self, engine: Any) -> None:
+    def check_health(self, engine: AsyncLLM) -> None:
         """Raises to fail /health."""
 
 
 class SchedulerPart(Part):
-    """`owner.fail_request(request, cause, message)` ends a request with an error."""
+    """Its scheduler also has `fail_request(request, cause, message)`."""
+
+    def __init__(self, dispatcher: Dispatcher, scheduler: Scheduler) -> None:
+        super().__init__(dispatcher)
+        self.scheduler = scheduler
 
     def runs_uncompiled(self) -> bool:
         """Whether the next step may. It then gets fewer tokens, to fit in memory."""
         return False
 
-    def order(self, step: Any, orders: Mail) -> None:
-        """Adds orders to a step that has just been scheduled."""
+    def add_orders(self, step: SchedulerOutput, orders: Messages) -> None:
+        """To a step that has just been scheduled."""
 
-    def inspect(self, output: Any, orders: Mail) -> None:
-        """Sees a step's output before vLLM, a grammar or a client does."""
+    def inspect_output(self, output: ModelRunnerOutput, orders: Messages) -> None:
+        """Before vLLM, a grammar or a client sees it."""
 
-    def stops(self, request: Any) -> bool:
+    def take_over(self, request: Request, fault: Fault, orders: Messages) -> bool:
+        """Whether it will answer or fail a request whose numbers the model spoilt."""
+        return False
+
+    def should_stop(self, request: Request) -> bool:
         """After each new token. A part that says yes has set the request's status."""
         return False
 
-    def finished(self, request: Any) -> None:
+    def request_finished(self, request: Request) -> None:
         """It has its last token, and still holds its blocks."""
 
     def wants_report(self) -> bool:
         """Asks for a step with no tokens. None follows until its findings are back."""
         return False
 
-    def ask(self, orders: Mail) -> None:
-        """Adds orders to such a step."""
+    def add_report_orders(self, orders: Messages) -> None:
+        """To such a step."""
 
-    def take_report(self, orders: Mail, findings: Mail) -> None:
+    def take_report(self, orders: Messages, findings: Messages) -> None:
         """Receives what the worker's parts found in it."""
 
 
@@ -120,9 +165,13 @@ class WorkerPart(Part):
     """All ranks call each hook together."""
 
     obstacle: str | None = None
-    """Set by `loading` or `loaded`, if the guard turns out to be off for this model."""
+    """Set as the model loads, if the guard turns out to be off for it."""
 
-    def loading(self) -> AbstractContextManager[Any]:
+    def __init__(self, dispatcher: Dispatcher, runner: GPUModelRunner) -> None:
+        super().__init__(dispatcher)
+        self.runner = runner
+
+    def around_load(self) -> AbstractContextManager[Any]:
         return nullcontext()
 
     def loaded(self) -> None:
@@ -131,17 +180,19 @@ class WorkerPart(Part):
     def cache_allocated(self) -> None:
         """The KV cache exists, and no graph has been captured over it."""
 
-    def before_step(self, step: Any) -> None:
+    def before_step(self, step: SchedulerOutput) -> None:
         """Every step pays for this."""
 
-    def obeying(self, step: Any, orders: Mail) -> AbstractContextManager[Any]:
-        """Surrounds a step that has orders."""
+    def around_step(
+        self, step: SchedulerOutput, orders: Messages
+    ) -> AbstractContextManager[Any]:
+        """Only a step that has orders."""
         return nullcontext()
 
-    def report(self, orders: Mail, findings: Mail) -> None:
-        """Answers `SchedulerPart.ask`."""
+    def add_findings(self, orders: Messages, findings: Messages) -> None:
+        """Answers `SchedulerPart.add_report_orders`."""
 
-    def adding_adapter(self) -> AbstractContextManager[Any]:
+    def around_add_lora(self) -> AbstractContextManager[Any]:
         return nullcontext()
 
     def before_weights_change(self) -> None:

@@ -28,7 +28,7 @@ def patch_loading() -> None:
     patch(DefaultModelLoader, "get_all_weights")(_with_tied_embedding)
 
     @patch(DefaultModelLoader, "track_weights_loading")
-    def _(
+    def count_aliases_as_loaded(
         stock: Stock, self: Any, model: Any, loaded: Any, *args: Any, **kw: Any
     ) -> None:
         parameters = dict(model.named_parameters(remove_duplicate=False))
@@ -40,7 +40,7 @@ def patch_loading() -> None:
     hosts = op_registry_oot.get(VocabParallelEmbedding.__name__, VocabParallelEmbedding)
 
     @patch(hosts, "__init__")
-    def _(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> None:
+    def give_quant_config(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> None:
         config = get_current_vllm_config_or_none()
         if (
             config

@@ -168,6 +168,27 @@ def test_a_condemned_engine_comes_back_with_no_traffic(model):
 
 
 @full
+def test_one_engines_pass_does_not_clear_anothers_503(model):
+    def is_condemned(engine):
+        to_engine = {"X-data-parallel-rank": str(engine)}
+        server.client.completions.create(
+            model=server.model, prompt=LONG, max_tokens=20, extra_headers=to_engine
+        )
+        return re.search(f"DP{engine}.*start-up check now fails", server.log)
+
+    with Server(model, *FLAGS, "--audit-share=1", "--data-parallel-size=2") as server:
+        server.probe("go_wrong", fault="every decode")
+        wait_for(lambda: is_condemned(0))
+        wait_for(lambda: is_condemned(1))
+        server.probe("come_right", engine=1)
+        wait_for(lambda: "start-up check passes" in server.log)
+        time.sleep(1)
+        assert not server.healthy()
+        server.probe("come_right", engine=0)
+        wait_for(server.healthy)
+
+
+@full
 def test_observing_only_says_so(model):
     with Server(model, *FLAGS, "--guards=observe", env={"WRONG": "hit"}) as server:
         assert "The audit would stop here" in server.log

@@ -71,15 +71,19 @@ def test_it_has_every_patch_override_and_private_name():
     attributes, functions = of(ast.Attribute), (ast.FunctionDef, ast.AsyncFunctionDef)
     ours = {node.name for node in of(*functions, ast.ClassDef)}
     ours |= {node.id for node in of(ast.Name) if isinstance(node.ctx, ast.Store)}
+    # Outside a class, `self` is the object of vLLM's that a patch is given.
     ours |= {
         n.attr
-        for n in attributes
-        if isinstance(n.ctx, ast.Store) and ast.unparse(n.value) == "self"
+        for cls in of(ast.ClassDef)
+        for n in ast.walk(cls)
+        if isinstance(n, ast.Attribute)
+        and isinstance(n.ctx, ast.Store)
+        and ast.unparse(n.value) == "self"
     }
     private = {n.attr for n in attributes} | {n.name for n in of(ast.alias)}
     used = {name for name in private - ours if re.match("_[^_]", name)}
     for call in of(ast.Call):
-        if re.match(r"(patch|replaced)\((?!self\.team,)", ast.unparse(call)):
+        if re.match(r"(patch|replaced)\((?!self\.dispatcher,)", ast.unparse(call)):
             used.update(getattr(name, "value", None) for name in call.args[1:2])
     for cls in of(ast.ClassDef):
         if "Mixin" in map(ast.unparse, cls.bases):
@@ -88,7 +92,12 @@ def test_it_has_every_patch_override_and_private_name():
     listed = {
         re.match(r"\.?(\w+)", n)[1] for _, _, ns in reliance.entries() for n in ns
     }
-    assert {"_preempt_request", "get_scheduler_cls", "add_lora"} <= used
+    assert {
+        "_preempt_request",
+        "get_scheduler_cls",
+        "add_lora",
+        "_num_dirty_rows",
+    } <= used
     assert used - listed - NOT_VLLMS <= {None}  # a name in a variable
 
 

@@ -42,17 +42,17 @@ class ToyApi(ApiPart):
 class ToyScheduler(SchedulerPart):
     _has_counted = False
 
-    def inspect(self, output, orders):
-        for request in map(self.owner.requests.get, output.req_ids):
+    def inspect_output(self, output, orders):
+        for request in map(self.scheduler.requests.get, output.req_ids):
             if request and not request.is_finished() and 13 in request.prompt_token_ids:
-                self.owner.fail_request(request, "parameters", "An unlucky token.")
+                self.scheduler.fail_request(request, "parameters", "An unlucky token.")
 
     def take_report(self, orders, findings):
         if not self._has_counted:  # any guard may ask for a report
-            self.team.count(LAYERS, amount=findings.read(Layers).count)
+            self.dispatcher.count(LAYERS, amount=findings.read(Layers).count)
         self._has_counted = True
 
 
 class ToyWorker(WorkerPart):
-    def report(self, orders, findings):
-        findings.put(Layers(len(self.owner.get_model().model.layers)))
+    def add_findings(self, orders, findings):
+        findings.put(Layers(len(self.runner.get_model().model.layers)))

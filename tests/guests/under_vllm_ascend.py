@@ -159,7 +159,10 @@ def check_preflight(model):
     from vllm.v1.worker.gpu import model_runner
 
     config, worker = start_worker(model)
-    with set_current_vllm_config(config), worker.guards.parts["preflight"].loading():
+    with (
+        set_current_vllm_config(config),
+        worker.guards.parts["preflight"].around_load(),
+    ):
         loader = model_runner.get_model_loader(config.load_config)
         loaded = loader.load_model(config, config.model_config)
     assert loaded.model.layers[0].input_layernorm.bias.any()

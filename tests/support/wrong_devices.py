@@ -19,6 +19,10 @@ class WrongDevice(Probe):
         _active.clear()
         _active.add(fault)
 
+    def probe_come_right(self, engine):
+        if self.parallel_config.data_parallel_index == engine:
+            _active.clear()
+
     def probe_swap_blocks(self):
         """Every block in use gets the values of another."""
         for cache in self._paged_caches():

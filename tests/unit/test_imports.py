@@ -3,9 +3,11 @@
 import ast
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
+from platform_plugins.guards import GUARDS
 from tests.support.server import REPOSITORY
 
 HARDWARE = {path.name for path in REPOSITORY.glob("*_plugin")}
@@ -58,12 +60,38 @@ def test_imports_run_one_way():
     ]
 
 
+def test_nothing_imports_a_guard_but_itself_and_the_list_of_guards():
+    names = {guard.name for guard in GUARDS}
+    assert len(names) == 6
+    the_list = Path("platform_plugins/guards/__init__.py")
+    assert not [
+        f"{path} imports {'.'.join(target)}"
+        for path in SOURCES
+        for target in imports_of(path)
+        if target[:2] == ["platform_plugins", "guards"]
+        and target[2] in names
+        and list(path.parts[:3]) != target[:3]
+        and path != the_list
+    ]
+
+
+def test_the_engine_names_no_guard():
+    names = {guard.name for guard in GUARDS}
+    assert not [
+        f"{path} names {node.value}"
+        for path in SOURCES
+        if path.parts[1:3] == ("engine", "guarding") and path.name != "flags.py"
+        for node in ast.walk(ast.parse((REPOSITORY / path).read_text()))
+        if isinstance(node, ast.Constant) and node.value in names
+    ]
+
+
 @pytest.mark.parametrize(
     "module",
     [
         *(
             f"platform_plugins.{name}"
-            for name in ("engine.entry_points", "api", "guards.team")
+            for name in ("engine.entry_points", "api", "guards.dispatcher")
         ),
         *sorted(HARDWARE),
     ],

@@ -25,7 +25,7 @@ DISAGREEMENTS = {
         "The likely cause is a graph, an attention kernel or the KV cache. Try "
         "--enforce-eager, another --attention-backend, or --kv-cache-dtype auto."
     ),
-    "strays": (
+    "not_greedy": (
         "The likely cause is drafts that are wrongly accepted. Remove "
         "--speculative-config, and any --logits-processors."
     ),

@@ -134,7 +134,7 @@ class Checkup:
         if last.failure:
             raise Failed(str(last))
         gap = max(trial.decoding for trial in trials)
-        if last.symptom in ("decoding", "strays"):
+        if last.symptom in ("decoding", "not_greedy"):
             return self._judge("decoding against prefill", last, last.symptom, gap)
         self._judge("decoding against prefill", Trial(last.length), "decoding", gap)
         gap = max(trial.cached for trial in trials)
@@ -158,7 +158,7 @@ class Checkup:
                 f"At most {gap:.3f} nats a token apart, up to {trial.length:,} tokens."
             )
             return self._add(Finding(name, "right", detail))
-        is_sure = trial.failure or trial.strays or trial.gap > _SURELY_WRONG
+        is_sure = trial.failure or trial.not_greedy or trial.gap > _SURELY_WRONG
         detail = f"{trial}{' That happens only in a batch.' * (kind == 'batched')}"
         result = "wrong" if is_sure else "unsure"
         self._add(Finding(name, result, detail, causes.DISAGREEMENTS[kind]))

@@ -1,9 +1,11 @@
 """Calls the guards' parts where requests come in, and hands their errors to clients."""
 
+from __future__ import annotations
+
 import asyncio
 from contextlib import suppress
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import vllm.plugins
@@ -21,13 +23,18 @@ from platform_plugins.engine.guarding.request_limits import (
     check_parameters,
 )
 from platform_plugins.engine.guarding.scheduler import MODEL_FAULT
-from platform_plugins.guards.base import NOTICE
-from platform_plugins.guards.canary import ModelFault
-from platform_plugins.guards.team import Team
+from platform_plugins.guards.base import NOTICE, ApiPart
+from platform_plugins.guards.dispatcher import Dispatcher
+from platform_plugins.guards.shared.harmless_prompts import ModelFault
 from platform_plugins.mixing import Mixin, Stock, mix_into, patch, replaced
 
+if TYPE_CHECKING:
+    from vllm.inputs import PromptType
+    from vllm.pooling_params import PoolingParams
+    from vllm.v1.engine import EngineCoreOutput
 
-def guard_front_end(processor: InputProcessor) -> "GuardedInputProcessor":
+
+def guard_front_end(processor: InputProcessor) -> GuardedInputProcessor:
     """Call it before the processor is initialized, which binds its methods."""
     _take_requests()
     _report_errors()
@@ -36,52 +43,56 @@ def guard_front_end(processor: InputProcessor) -> "GuardedInputProcessor":
 
 class GuardedInputProcessor(Mixin):
     def start_guards(self) -> None:
-        self.guards = Team("api", self.vllm_config, self).parts.values()
+        self.guards = Dispatcher("api", self.vllm_config, self)
 
     def process_inputs(
-        self, request_id: str, prompt: Any, params: Any, *args: Any, **kwargs: Any
+        self,
+        request_id: str,
+        prompt: PromptType,
+        params: SamplingParams | PoolingParams,
+        *args: Any,
+        **kwargs: Any,
     ) -> Any:
         check_parameters(params, {"request_id": request_id, **kwargs})
-        for part in self.guards:
-            part.check_params(params)
+        self.guards.call(ApiPart.check_params, params)
         request = super().process_inputs(request_id, prompt, params, *args, **kwargs)
         check_parameters(None, {"cache_salt": request.cache_salt})
-        for part in self.guards:
-            part.check_request(request)
+        self.guards.call(ApiPart.check_request, request)
         return request
 
 
 @cache
 def _take_requests() -> None:
     @patch(SamplingParams, "from_optional")
-    def _(stock: Stock, *args: Any, **kwargs: Any) -> SamplingParams:
+    def check_bias_before_clamping(
+        stock: Stock, *args: Any, **kwargs: Any
+    ) -> SamplingParams:
         check_logit_bias(kwargs.get("logit_bias"))
         return stock(*args, **kwargs)
 
     @patch(AsyncLLM, "add_request")
-    async def _(
+    async def await_pending_checks(
         stock: Stock,
-        self: Any,
+        self: AsyncLLM,
         request_id: str,
-        prompt: Any,
-        params: Any,
+        prompt: PromptType,
+        params: SamplingParams | PoolingParams,
         *a: Any,
         **kw: Any,
     ) -> Any:
-        for part in self.input_processor.guards:
-            if (work := part.pending(params)) and not work.done():
+        for work in self.input_processor.guards.call(ApiPart.pending_check, params):
+            if work and not work.done():
                 with suppress(Exception):  # `check_params` gets it next
                     await asyncio.shield(asyncio.wrap_future(work))
         return await stock(self, request_id, prompt, params, *a, **kw)
 
     @patch(AsyncLLM, "check_health")
-    async def _(stock: Stock, self: AsyncLLM) -> None:
+    async def check_guards_health(stock: Stock, self: AsyncLLM) -> None:
         await stock(self)
-        for part in self.input_processor.guards:
-            part.check_health(self)
+        self.input_processor.guards.call(ApiPart.check_health, self)
 
     @patch(vllm.plugins, "load_endpoint_plugins")
-    def _(stock: Stock, *args: Any, **kwargs: Any) -> list[Any]:
+    def add_our_endpoints(stock: Stock, *args: Any, **kwargs: Any) -> list[Any]:
         ours = reliance.start("http", f"{__package__}.http_api:GuardedApi")
         return [*stock(*args, **kwargs), *filter(None, [ours])]
 
@@ -89,18 +100,25 @@ def _take_requests() -> None:
 @cache
 def _report_errors() -> None:
     @patch(RequestError, "to_exception")
-    def _(stock: Stock, self: RequestError) -> Exception:
+    def raise_model_fault(stock: Stock, self: RequestError) -> Exception:
         if self.code != MODEL_FAULT:
             return stock(self)
         ModelFault.count += 1
         return ModelFault(self.message)
 
     @patch(OutputProcessor, "process_outputs")
-    def _(stock: Stock, self: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
+    def take_notices_and_errors(
+        stock: Stock,
+        self: OutputProcessor,
+        outputs: list[EngineCoreOutput],
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
         failure = None
         for output in outputs:
-            if output.request_id == NOTICE:
-                self.notice = output.stop_reason
+            if output.request_id.endswith(NOTICE):
+                notices = vars(self).setdefault("engine_notices", {})
+                notices[output.request_id] = output.stop_reason
             state = output.error and self.request_states.get(output.request_id)
             if state and state.queue is None and state.detokenizer is None:
                 output.pooling_output = torch.empty(0)
@@ -111,7 +129,9 @@ def _report_errors() -> None:
         return processed
 
     @patch(BeamSearchOfflineMixin, "beam_search")
-    def _(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> Any:
+    def raise_failed_beams(
+        stock: Stock, self: BeamSearchOfflineMixin, *args: Any, **kwargs: Any
+    ) -> Any:
         run = self._render_and_run_requests
 
         def run_checked(*args: Any, **kwargs: Any) -> Any:

@@ -1,10 +1,12 @@
 """Has each HTTP API report a failure, or output that was cut short, in its own way."""
 
+from __future__ import annotations
+
 from argparse import Namespace
 from collections.abc import AsyncIterator
 from contextlib import aclosing
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fastapi import FastAPI, Request, Response
 from openai.types.responses import ResponseError, ResponseFailedEvent
@@ -18,9 +20,15 @@ from vllm.entrypoints.serve.exception_handling.handlers.vllm_error import (
 )
 from vllm.exceptions import VLLMClientError, VLLMError, VLLMValidationError
 
-from platform_plugins.guards.canary import ModelFault
+from platform_plugins.guards.base import ApiPart
+from platform_plugins.guards.shared.harmless_prompts import ModelFault
 from platform_plugins.mixing import Stock, mix_into, patch
 from platform_plugins.refusals import refuse
+
+if TYPE_CHECKING:
+    from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
+    from vllm.sampling_params import SamplingParams
+    from vllm.v1.engine.async_llm import AsyncLLM
 
 # These have no word for vLLM's "repetition", and would call such an answer complete.
 _KNOW_ONLY_LENGTH = (
@@ -39,14 +47,15 @@ class GuardedApi:
         app.add_exception_handler(ModelFault, _without_retry)
         _refuse_beams_under_grammars()
 
-    async def init_state(self, engine: Any, state: State, args: Namespace) -> None:
+    async def init_state(self, engine: AsyncLLM, state: State, args: Namespace) -> None:
         for name in _KNOW_ONLY_LENGTH:
             if (handler := getattr(state, name, None)) is not None:
                 handler.engine_client = _CutShortAsLength(engine)
         if (handler := getattr(state, "openai_serving_responses", None)) is not None:
             mix_into(handler, _FailingResponses)
-        for part in engine.input_processor.guards if engine else ():
-            await part.before_serving(engine)
+        if engine:
+            guards = engine.input_processor.guards
+            await guards.call_async(ApiPart.before_serving, engine)
 
 
 async def _without_retry(request: Request, error: Exception) -> Response:
@@ -74,7 +83,7 @@ def _refuse_beams_under_grammars() -> None:
 
 
 class _CutShortAsLength:
-    def __init__(self, engine: Any) -> None:
+    def __init__(self, engine: AsyncLLM) -> None:
         self._engine = engine
 
     def __getattr__(self, name: str) -> Any:
@@ -97,7 +106,12 @@ class _FailingResponses(OpenAIServingResponses):
     """vLLM breaks a failed stream off, and leaves a background response queued."""
 
     async def responses_stream_generator(
-        self, request: Any, params: Any, results: Any, *args: Any, **kwargs: Any
+        self,
+        request: ResponsesRequest,
+        params: SamplingParams,
+        results: Any,
+        *args: Any,
+        **kwargs: Any,
     ) -> AsyncIterator[Any]:
         stream = super().responses_stream_generator
         count, response = 0, None
@@ -126,14 +140,14 @@ class _FailingResponses(OpenAIServingResponses):
                 return
 
     async def _run_background_request(
-        self, request: Any, *args: Any, **kwargs: Any
+        self, request: ResponsesRequest, *args: Any, **kwargs: Any
     ) -> None:
         try:
             await super()._run_background_request(request, *args, **kwargs)
         except VLLMError as error:
             self._fail(self.response_store[request.request_id], error)
 
-    def _fail(self, response: Any, error: VLLMError) -> ResponsesResponse:
+    def _fail(self, response: ResponsesResponse, error: VLLMError) -> ResponsesResponse:
         code: Any = (
             "invalid_prompt" if isinstance(error, VLLMClientError) else "server_error"
         )

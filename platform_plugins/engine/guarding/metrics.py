@@ -4,8 +4,10 @@ The guards act in the engine's process and /metrics lives in the API server's. C
 cross as extra keys in the one free-form field of vLLM's scheduler stats.
 """
 
+from __future__ import annotations
+
 from itertools import product
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import prometheus_client
 from vllm.config import VllmConfig
@@ -17,6 +19,9 @@ from platform_plugins.guards.base import ENABLED, FAILED, Metric
 from platform_plugins.mixing import Stock, patch
 from platform_plugins.options import options_of
 
+if TYPE_CHECKING:
+    from vllm.v1.metrics.stats import IterationStats, SchedulerStats
+
 
 def counters() -> list[Metric]:
     return [FAILED, *(metric for guard in GUARDS for metric in guard.metrics)]
@@ -24,7 +29,13 @@ def counters() -> list[Metric]:
 
 def add_to_vllms_metrics() -> None:
     @patch(StatLoggerManager, "__init__")
-    def _(stock: Stock, self: Any, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
+    def add_our_logger(
+        stock: Stock,
+        self: StatLoggerManager,
+        vllm_config: VllmConfig,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
         stock(self, vllm_config, *args, **kwargs)
         # First, so that it takes our counts out of the stats before others read them.
         self.stat_loggers.insert(0, GuardStatLogger(vllm_config, self.engine_indexes))
@@ -61,8 +72,8 @@ class GuardStatLogger(AggregateStatLoggerBase):
 
     def record(
         self,
-        scheduler_stats: Any,
-        iteration_stats: Any,
+        scheduler_stats: SchedulerStats | None,
+        iteration_stats: IterationStats | None,
         mm_cache_stats: Any = None,
         engine_idx: int = 0,
     ) -> None:

@@ -1,8 +1,10 @@
 """Limits on a request that vLLM lacks, or checks too late to protect the engine."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 from vllm.exceptions import VLLMValidationError
@@ -11,17 +13,24 @@ from vllm.v1.worker.gpu.sample import logit_bias
 
 from platform_plugins.refusals import refuse
 
+if TYPE_CHECKING:
+    from vllm.pooling_params import PoolingParams
+
 _encoder = msgspec.msgpack.Encoder(enc_hook=lambda _: None)
 
 
-def check_parameters(params: Any, others: Mapping[str, object]) -> None:
+def check_parameters(
+    params: SamplingParams | PoolingParams | None, others: Mapping[str, object]
+) -> None:
     try:
         _check_parameters(params, others)
     except VLLMValidationError as error:
         refuse(error)
 
 
-def _check_parameters(params: Any, others: Mapping[str, object]) -> None:
+def _check_parameters(
+    params: SamplingParams | PoolingParams | None, others: Mapping[str, object]
+) -> None:
     _check_sendable({"params": params, **others})
     if not isinstance(params, SamplingParams):
         return

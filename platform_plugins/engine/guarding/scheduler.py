@@ -1,11 +1,13 @@
-"""Calls the guards' parts from vLLM's scheduler, and carries their mail."""
+"""Calls the guards' parts from vLLM's scheduler, and carries their messages."""
+
+from __future__ import annotations
 
 import logging
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vllm.outputs import RequestError
 from vllm.v1.core.sched.interface import PauseState
@@ -14,9 +16,13 @@ from vllm.v1.request import Request, RequestStatus
 
 from platform_plugins import reliance
 from platform_plugins.guards import GUARDS
-from platform_plugins.guards.base import ENABLED, FAILED, Mail
-from platform_plugins.guards.team import Team
+from platform_plugins.guards.base import ENABLED, FAILED, Messages, SchedulerPart
+from platform_plugins.guards.dispatcher import Dispatcher
 from platform_plugins.mixing import Mixin, replaced
+
+if TYPE_CHECKING:
+    from vllm.v1.core.sched.output import SchedulerOutput
+    from vllm.v1.outputs import ModelRunnerOutput
 
 MODULE = "vllm.v1.core.sched.scheduler"
 # The attribute of a SchedulerOutput that carries orders to the workers.
@@ -40,8 +46,7 @@ class Status:
 class GuardedScheduler(Mixin):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.guards = Team("scheduler", self.vllm_config, self)
-        self._parts = self.guards.parts.values()
+        self.guards = Dispatcher("scheduler", self.vllm_config, self)
         self._errors: list[tuple[int, EngineCoreOutput]] = []
         # Before any token, the workers say which guards are on.
         self._lacks_status = self.guards.options.guards != "off"
@@ -52,31 +57,30 @@ class GuardedScheduler(Mixin):
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
         self.guards.clock.steps += 1
-        orders = Mail()
+        orders = Messages()
         if self._wants_report():
             self._awaits_report = True
             orders.put(Reporting())
-            for part in self._parts:
-                part.ask(orders)
+            self.guards.call(SchedulerPart.add_report_orders, orders)
         # A cure can outdate the cache, so no token may follow it before its report.
         with self._paused() if self._awaits_report else self._limited():
             step = super().schedule(*args, **kwargs)
-        for part in self._parts:
-            part.order(step, orders)
+        self.guards.call(SchedulerPart.add_orders, step, orders)
         if orders:
             setattr(step, ORDERS, orders)
         return step
 
     def update_from_output(
-        self, scheduler_output: Any, model_runner_output: Any
+        self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
     ) -> Any:
         # The guards come first: vLLM ignores the output of a request that has ended or
         # was preempted, so neither its client nor its grammar sees the token.
-        orders = getattr(scheduler_output, ORDERS, None) or Mail()
-        for part in self._parts:
-            part.inspect(model_runner_output, orders)
+        orders = getattr(scheduler_output, ORDERS, None) or Messages()
+        self.guards.call(SchedulerPart.inspect_output, model_runner_output, orders)
         if Reporting in orders:
-            findings: Mail = getattr(model_runner_output, "findings", None) or Mail()
+            findings: Messages = (
+                getattr(model_runner_output, "findings", None) or Messages()
+            )
             self._take_report(orders, findings)
         outputs = super().update_from_output(scheduler_output, model_runner_output)
         while self._errors:
@@ -88,10 +92,10 @@ class GuardedScheduler(Mixin):
         self, request: Request, *args: Any, **kw: Any
     ) -> Any:
         tokens, stopped = super()._update_request_with_output(request, *args, **kw)
-        for part in self._parts:
-            stopped = stopped or part.stops(request)
-        for part in self._parts if stopped else ():
-            part.finished(request)
+        if not stopped:
+            stopped = self.guards.any_says_yes(SchedulerPart.should_stop, request)
+        if stopped:
+            self.guards.call(SchedulerPart.request_finished, request)
         return tokens, stopped
 
     def make_stats(self, *args: Any, **kwargs: Any) -> Any:
@@ -119,24 +123,26 @@ class GuardedScheduler(Mixin):
     def _wants_report(self) -> bool:
         if self._awaits_report:
             return False
-        return self._lacks_status or any(part.wants_report() for part in self._parts)
+        return self._lacks_status or self.guards.any_says_yes(
+            SchedulerPart.wants_report
+        )
 
-    def _take_report(self, orders: Mail, findings: Mail) -> None:
+    def _take_report(self, orders: Messages, findings: Messages) -> None:
         parts = self.guards.parts
         alone = [g.name for g in GUARDS if g.name in parts and not g.worker]
         status = findings.read(Status) or Status(alone, Counter())  # no guarded worker
         self.guards.counts.update(status.counts)
-        for name in status.guards_on if self._lacks_status else ():
-            self.guards.count(ENABLED, name)
+        if self._lacks_status:
+            for name in status.guards_on:
+                self.guards.count(ENABLED, name)
         for name in parts.keys() - status.guards_on:
             del parts[name]
         self._lacks_status = self._awaits_report = False
-        for part in self._parts:
-            part.take_report(orders, findings)
+        self.guards.call(SchedulerPart.take_report, orders, findings)
 
     def _limited(self) -> AbstractContextManager[None]:
         """vLLM leaves memory for a compiled step, and an uncompiled one takes more."""
-        if not any(part.runs_uncompiled() for part in self._parts):
+        if not self.guards.any_says_yes(SchedulerPart.runs_uncompiled):
             return nullcontext()
         config = self.vllm_config.scheduler_config
         budget = self.max_num_scheduled_tokens

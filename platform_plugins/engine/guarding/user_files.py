@@ -22,7 +22,9 @@ def read_as_users_save_them() -> None:
     repo_utils.json = SimpleNamespace(load=lambda file: _read(file.name))
 
     @patch(FlexibleArgumentParser, "load_config_file")
-    def _(stock: Stock, self: Any, file_path: str) -> list[str]:
+    def keep_our_switches(
+        stock: Stock, self: FlexibleArgumentParser, file_path: str
+    ) -> list[str]:
         flags = stock(self, file_path)
         for key, value in yaml.safe_load(Path(file_path).read_bytes()).items():
             if key == "guards" and value is True:

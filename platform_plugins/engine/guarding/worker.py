@@ -1,10 +1,11 @@
 """Calls the guards' parts from vLLM's worker and model runner."""
 
-import json
-from collections.abc import Callable
-from contextlib import ExitStack
+from __future__ import annotations
+
 from dataclasses import dataclass, field, fields
-from typing import Any
+from functools import partial
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any
 
 from vllm.distributed import get_pp_group, get_tp_group
 from vllm.model_inspection import collect_layer_backends
@@ -19,18 +20,27 @@ from platform_plugins.engine.guarding.scheduler import (
 )
 from platform_plugins.envs import key_compiled_code
 from platform_plugins.guards import GUARDS
-from platform_plugins.guards.base import Mail
-from platform_plugins.guards.headroom.float16 import do_without_headroom
-from platform_plugins.guards.last_words import keeping_last_words
-from platform_plugins.guards.team import Team, describe, why_off
+from platform_plugins.guards.base import Messages, WorkerPart
+from platform_plugins.guards.dispatcher import (
+    Dispatcher,
+    describe,
+    setup_parts,
+    why_off,
+)
+from platform_plugins.guards.shared.startup_errors import recording_startup_error
 from platform_plugins.host import host
 from platform_plugins.log import get_logger
 from platform_plugins.mixing import Mixin, Stock, extends, mix_into, patch
 
+if TYPE_CHECKING:
+    from vllm.lora.request import LoRARequest
+    from vllm.v1.core.sched.output import SchedulerOutput
+    from vllm.v1.worker.gpu_worker import Worker
+
 logger = get_logger(__name__)
 
 
-def guard_worker(worker: Any) -> None:
+def guard_worker(worker: Worker) -> None:
     config, runner = worker.vllm_config, getattr(worker, "model_runner", None)
     lacks, scheduler = {}, config.scheduler_config.get_scheduler_cls()
     if not issubclass(scheduler, GuardedScheduler):
@@ -45,121 +55,127 @@ def guard_worker(worker: Any) -> None:
     obstacles = {
         g.name: lacks[role] for g in GUARDS for role in lacks if getattr(g, role)
     }
-    worker.guards = Team("worker", config, runner, host().obstacles(config) | obstacles)
+    worker.guards = Dispatcher(
+        "worker", config, runner, host().obstacles(config) | obstacles
+    )
     key_compiled_code("OPTIONS", (__version__, worker.guards.options))
     if "worker" in lacks:
-        _conclude(worker.guards, is_spokesman=worker.rank == 0)
+        _conclude(worker.guards, should_log=worker.rank == 0)
     else:
         mix_into(worker, GuardedWorker)
         mix_into(runner, GuardedRunner).guards = worker.guards
+        for path in (path for guard in GUARDS for path in guard.worker_methods):
+            setattr(worker, path.rpartition(":")[2], partial(_call_path, path, worker))
 
 
-def _conclude(team: Team, is_spokesman: bool) -> None:
-    found = {name: part.obstacle for name, part in team.parts.items() if part.obstacle}
-    team.off = why_off(team.options, team.off | found)
-    if "headroom" in team.off:
-        do_without_headroom(team.config, team.off["headroom"])
-    if is_spokesman:
-        log = logger.warning if team.off else logger.info
-        states = describe(team.options, team.off)
+def _call_path(path: str, *args: Any) -> Any:
+    """Imports it only now, since it may need what a guard that is off cannot have."""
+    return resolve_name(path)(*args)
+
+
+def _conclude(dispatcher: Dispatcher, should_log: bool) -> None:
+    found = {
+        name: part.obstacle for name, part in dispatcher.parts.items() if part.obstacle
+    }
+    dispatcher.off = why_off(dispatcher.options, dispatcher.off | found)
+    for name, part in setup_parts().items():
+        if name in dispatcher.off:
+            part.check_can_be_off(dispatcher.config, dispatcher.off[name])
+    if should_log:
+        log = logger.warning if dispatcher.off else logger.info
+        states = describe(dispatcher.options, dispatcher.off)
         log("vllm-platform-plugins %s guards: %s.", __version__, states)
 
 
-def _call(team: Team, hook: str, *args: Any) -> None:
-    for part in team.parts.values():
-        getattr(part, hook)(*args)
-
-
-def _enter(team: Team, hook: str, *args: Any) -> ExitStack:
-    with ExitStack() as stack:
-        for part in team.parts.values():
-            stack.enter_context(getattr(part, hook)(*args))
-        return stack.pop_all()
-
-
-def _after(*hooks: str, name: str) -> Callable[..., Any]:
-    def method(self: "GuardedWorker", *args: Any, **kwargs: Any) -> Any:
-        for hook in hooks:
-            _call(self.guards, hook)
-        return getattr(super(GuardedWorker, self), name)(*args, **kwargs)
-
-    return method
-
-
 class GuardedWorker(Mixin):
-    start_weight_update = _after("before_weights_change", name="start_weight_update")
-    update_weights = _after("before_weights_change", name="update_weights")
-    sleep = _after("before_weights_change", name="sleep")
-    save_sharded_state = _after("before_saving", name="save_sharded_state")
-    save_tensorized_model = _after("before_saving", name="save_tensorized_model")
+    guards: Dispatcher
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
-        with keeping_last_words():
+        with recording_startup_error():
             super().load_model(*args, **kwargs)
 
     def initialize_from_config(self, *args: Any, **kwargs: Any) -> None:
         super().initialize_from_config(*args, **kwargs)
-        _call(self.guards, "cache_allocated")
+        self.guards.call(WorkerPart.cache_allocated)
 
     def reload_weights(self, *args: Any, **kwargs: Any) -> None:
-        _call(self.guards, "before_weights_change")
+        self.guards.call(WorkerPart.before_weights_change)
         super().reload_weights(*args, **kwargs)
-        _call(self.guards, "after_weights_change")
+        self.guards.call(WorkerPart.after_weights_change)
 
     def finish_weight_update(self, *args: Any, **kwargs: Any) -> Any:
-        _call(self.guards, "before_weights_change")
+        self.guards.call(WorkerPart.before_weights_change)
         result = super().finish_weight_update(*args, **kwargs)
-        _call(self.guards, "after_weights_change")
+        self.guards.call(WorkerPart.after_weights_change)
         return result
 
-    def survey_peaks(self, *texts: str) -> str:
-        """The doctor calls this through /collective_rpc."""
-        from platform_plugins.guards.headroom.survey import survey
+    def start_weight_update(self, *args: Any, **kwargs: Any) -> Any:
+        self.guards.call(WorkerPart.before_weights_change)
+        return super().start_weight_update(*args, **kwargs)
 
-        return json.dumps(survey(self, texts))
+    def update_weights(self, *args: Any, **kwargs: Any) -> Any:
+        self.guards.call(WorkerPart.before_weights_change)
+        return super().update_weights(*args, **kwargs)
 
-    def add_lora(self, lora_request: Any) -> bool:
-        with _enter(self.guards, "adding_adapter"):
+    def sleep(self, *args: Any, **kwargs: Any) -> Any:
+        self.guards.call(WorkerPart.before_weights_change)
+        return super().sleep(*args, **kwargs)
+
+    def save_sharded_state(self, *args: Any, **kwargs: Any) -> Any:
+        self.guards.call(WorkerPart.before_saving)
+        return super().save_sharded_state(*args, **kwargs)
+
+    def save_tensorized_model(self, *args: Any, **kwargs: Any) -> Any:
+        self.guards.call(WorkerPart.before_saving)
+        return super().save_tensorized_model(*args, **kwargs)
+
+    def add_lora(self, lora_request: LoRARequest) -> bool:
+        with self.guards.enter(WorkerPart.around_add_lora):
             return bool(super().add_lora(lora_request))
 
-    def execute_model(self, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
-        _call(self.guards, "before_step", scheduler_output)
+    def execute_model(
+        self, scheduler_output: SchedulerOutput, *args: Any, **kwargs: Any
+    ) -> Any:
+        self.guards.call(WorkerPart.before_step, scheduler_output)
         return super().execute_model(scheduler_output, *args, **kwargs)
 
 
 @dataclass(slots=True)
 class ReportingOutput(ModelRunnerOutput):
-    findings: Mail = field(default_factory=Mail)
+    findings: Messages = field(default_factory=Messages)
 
 
 class GuardedRunner(Mixin):
-    guards: Team
+    guards: Dispatcher
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
-        with _enter(self.guards, "loading"):
+        with self.guards.enter(WorkerPart.around_load):
             super().load_model(*args, **kwargs)
         host().report_sums(self.vllm_config, self.get_model())
         key_compiled_code("KERNELS", collect_layer_backends(self.get_model()))
-        _call(self.guards, "loaded")
+        self.guards.call(WorkerPart.loaded)
         if self.guards.parts and hasattr(self.get_model(), "load_weights"):
             # Training loops call the model's own method, from a worker extension.
             @patch(self.get_model(), "load_weights")
-            def _(stock: Stock, *args: Any, **kwargs: Any) -> Any:
-                _call(self.guards, "before_weights_change")
+            def announce_change(stock: Stock, *args: Any, **kwargs: Any) -> Any:
+                self.guards.call(WorkerPart.before_weights_change)
                 return stock(*args, **kwargs)
 
         _conclude(
             self.guards, get_pp_group().is_last_rank and get_tp_group().is_first_rank
         )
 
-    def execute_model(self, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
+    def execute_model(
+        self, scheduler_output: SchedulerOutput, *args: Any, **kwargs: Any
+    ) -> Any:
         if (orders := getattr(scheduler_output, ORDERS, None)) is None:
             return super().execute_model(scheduler_output, *args, **kwargs)
-        with _enter(self.guards, "obeying", scheduler_output, orders):
+        with self.guards.enter(WorkerPart.around_step, scheduler_output, orders):
             output = super().execute_model(scheduler_output, *args, **kwargs)
         if Reporting not in orders:
             return output
-        _call(self.guards, "report", orders, findings := Mail())
+        findings = Messages()
+        self.guards.call(WorkerPart.add_findings, orders, findings)
         guards_on = [
             guard.name for guard in GUARDS if guard.name not in self.guards.off
         ]

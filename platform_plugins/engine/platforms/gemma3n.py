@@ -13,7 +13,7 @@ from platform_plugins.mixing import Stock, patch
 @cache
 def add_per_layer_embeddings() -> None:
     @patch(Gemma3nSelfDecoder, "forward")
-    def _(
+    def forward_with_embeddings(
         stock: Stock,
         self: Any,
         input_ids: torch.Tensor | None,

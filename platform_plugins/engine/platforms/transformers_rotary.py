@@ -67,7 +67,9 @@ def fuse_rotary_in_new_models(
     fused: Callable[[Stock], FusedRotation], enabled: Callable[[], bool]
 ) -> None:
     @patch(Base, "recursive_replace")
-    def _(stock: Stock, self: Base, root: torch.nn.Module, *a: Any, **kw: Any) -> None:
+    def also_fuse_rotary(
+        stock: Stock, self: Base, root: torch.nn.Module, *a: Any, **kw: Any
+    ) -> None:
         stock(self, root, *a, **kw)
         if enabled():
             fuse_rotary(root, fused)

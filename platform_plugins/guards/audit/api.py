@@ -1,29 +1,39 @@
 """Starts a refused engine again on other kernels, and fails /health for a wrong one."""
 
+from __future__ import annotations
+
 from functools import cache, partial
 from http import HTTPStatus
 from inspect import signature
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vllm.exceptions import GracefulHTTPError
 from vllm.v1.engine.core_client import EngineCoreClient
 
 from platform_plugins.guards.audit.restarts import Refusal, Restart
 from platform_plugins.guards.base import ApiPart
-from platform_plugins.guards.last_words import StartupError
+from platform_plugins.guards.shared.startup_errors import StartupError
 from platform_plugins.log import get_logger
 from platform_plugins.mixing import Stock, patch, replaced
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.v1.engine.async_llm import AsyncLLM
+    from vllm.v1.engine.input_processor import InputProcessor
+
+    from platform_plugins.guards.dispatcher import Dispatcher
 
 logger = get_logger(__name__)
 
 
 class AuditApi(ApiPart):
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
+    def __init__(self, dispatcher: Dispatcher, input_processor: InputProcessor) -> None:
+        super().__init__(dispatcher, input_processor)
         _try_other_kernels()
 
-    def check_health(self, engine: Any) -> None:
-        if cause := getattr(engine.output_processor, "notice", None):
+    def check_health(self, engine: AsyncLLM) -> None:
+        notices = getattr(engine.output_processor, "engine_notices", {})
+        if cause := next(filter(None, notices.values()), None):
             raise GracefulHTTPError(
                 f"The audit finds the model's output wrong. {cause}",
                 HTTPStatus.SERVICE_UNAVAILABLE,
@@ -54,7 +64,7 @@ def _refusal_in(error: Exception) -> Refusal | None:
     return Refusal.from_json(details) if details else None
 
 
-def _restart(launch: Stock, config: Any, refusal: Refusal) -> Any:
+def _restart(launch: Stock, config: VllmConfig, refusal: Refusal) -> Any:
     Restart(refusal.evidence).tell(config)
     marginal = None
     for remedy in refusal.remedies:

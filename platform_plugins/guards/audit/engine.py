@@ -7,7 +7,7 @@ from typing import Any
 
 from vllm.v1.engine import EngineCoreRequestType, core
 
-from platform_plugins.guards.last_words import keeping_last_words
+from platform_plugins.guards.shared.startup_errors import recording_startup_error
 from platform_plugins.mixing import Stock, patch, replaced
 
 
@@ -45,7 +45,7 @@ def call_the_audit() -> None:
         engine = starting.pop() if starting else None
         if engine and (audit := _audit_of(engine)):
             try:
-                with keeping_last_words():
+                with recording_startup_error():
                     audit.before_serving(engine)
             except Exception:
                 engine.model_executor.shutdown()
@@ -61,5 +61,5 @@ def call_the_audit() -> None:
 
 
 def _audit_of(engine: core.EngineCore) -> Any:
-    team = getattr(getattr(engine, "scheduler", None), "guards", None)
-    return team and team.parts.get("audit")
+    dispatcher = getattr(getattr(engine, "scheduler", None), "guards", None)
+    return dispatcher and dispatcher.parts.get("audit")

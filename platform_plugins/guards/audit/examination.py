@@ -1,10 +1,12 @@
 """The start-up check: which trials run, and what is to blame for a wrong one."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import Enum
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 from platform_plugins.checks import agreement
 from platform_plugins.checks.agreement import (
@@ -20,6 +22,9 @@ from platform_plugins.checks.agreement import (
 from platform_plugins.checks.asks import Check, Tokens
 from platform_plugins.checks.prompts import shuffled
 
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
 _SHORT, _LONG = 16, 256
 # Decoding enters a new block this soon.
 _BEFORE_BOUNDARY = 6
@@ -27,7 +32,7 @@ _BEFORE_BOUNDARY = 6
 _GROWTH = 2.5
 
 
-def longest_request(config: Any) -> int:
+def longest_request(config: VllmConfig) -> int:
     """Without chunked prefill, a prompt that overfills a step would wait for ever.
 
     vLLM 0.35 allows such a context when it is the model that turns chunking off.
@@ -59,7 +64,7 @@ class Evidence:
     """The smallest. None where the symptom was not a gap."""
 
     @classmethod
-    def of(cls, lengths: tuple[int, ...], wrong: dict[int, Trial]) -> "Evidence":
+    def of(cls, lengths: tuple[int, ...], wrong: dict[int, Trial]) -> Evidence:
         gaps = [t.gap for t in wrong.values() if t.symptom in ("decoding", "cached")]
         return cls(lengths, tuple(wrong), min(gaps, default=None))
 

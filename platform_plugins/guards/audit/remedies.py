@@ -1,17 +1,22 @@
 """Other kernels that an engine could start with."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from platform_plugins.attention.registry import suits_all
 from platform_plugins.guards.audit.scope import has_narrow_cache
-from platform_plugins.guards.tracing import Kind, Layer
+from platform_plugins.guards.shared.tracing import Kind, Layer
 from platform_plugins.host import host
 from platform_plugins.kernel_choice import choice_of
 from platform_plugins.options import CONFIG_KEY, options_of
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
 
 # Each one costs a start of the engine.
 _MOST_OF_A_KIND = 2
@@ -30,7 +35,7 @@ class Remedy:
     def flag(self) -> str:
         return f"--{self.option} {self.value}"
 
-    def change(self, config: Any) -> tuple[object, str, object]:
+    def change(self, config: VllmConfig) -> tuple[object, str, object]:
         """The object in the configuration, its attribute and the new value."""
         if self.option == "attention-backend":
             return config.attention_config, "backend", AttentionBackendEnum[self.value]
@@ -40,7 +45,7 @@ class Remedy:
         return config.device_config, CONFIG_KEY, options
 
 
-def remedies(config: Any, layers: Sequence[Layer]) -> Iterator[Remedy]:
+def remedies(config: VllmConfig, layers: Sequence[Layer]) -> Iterator[Remedy]:
     """Only those that every layer can take, and that change some layer's kernel."""
     yield from _other_attention(config, [x for x in layers if x.kind is Kind.ATTENTION])
     gemms = [x.base for x in layers if x.kind in (Kind.LINEAR, Kind.EXPERTS)]
@@ -50,7 +55,7 @@ def remedies(config: Any, layers: Sequence[Layer]) -> Iterator[Remedy]:
         yield Remedy("kv-cache-dtype", "auto", [f"the {dtype} KV cache"], False)
 
 
-def _other_attention(config: Any, layers: Sequence[Layer]) -> Iterator[Remedy]:
+def _other_attention(config: VllmConfig, layers: Sequence[Layer]) -> Iterator[Remedy]:
     suspects = sorted({layer.kernel for layer in layers})
     # One of our backends may have given way to another's kernel.
     used = {*suspects, *(x.module.get_attn_backend().get_name() for x in layers)}
@@ -60,7 +65,7 @@ def _other_attention(config: Any, layers: Sequence[Layer]) -> Iterator[Remedy]:
         yield Remedy("attention-backend", name, suspects, is_automatic)
 
 
-def _other_gemms(config: Any, layers: Sequence[Any]) -> Iterator[Remedy]:
+def _other_gemms(config: VllmConfig, layers: Sequence[Any]) -> Iterator[Remedy]:
     hardware, model = host().hardware(), config.model_config
     kernels = hardware.quantized_gemms if model.quantization else hardware.dense_gemms
     names = [kernel.name for kernel in kernels]

@@ -1,9 +1,11 @@
 """Runs a check's requests through vLLM's scheduler, unseen by clients and metrics."""
 
+from __future__ import annotations
+
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from vllm import SamplingParams
@@ -12,9 +14,12 @@ from vllm.v1.request import Request, RequestStatus
 
 from platform_plugins.checks.asks import Answer, Ask, Check, Generate, Score
 from platform_plugins.guards.audit.examination import Feature
-from platform_plugins.guards.sentinel.eviction import cached_ids, evict_cached
-from platform_plugins.guards.sentinel.fault import Fault, OwnRequest
+from platform_plugins.guards.shared.eviction import cached_ids, evict_cached
+from platform_plugins.guards.shared.fault import Fault, OwnRequest
 from platform_plugins.mixing import Mixin, Stock, mix_into, patch
+
+if TYPE_CHECKING:
+    from vllm.v1.core.sched.scheduler import Scheduler
 
 # No front end has this index.
 _CLIENT = 1 << 20
@@ -87,7 +92,7 @@ class _Job:
 class Client:
     """Of its own scheduler. It runs one check at a time."""
 
-    def __init__(self, scheduler: Any) -> None:
+    def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler, self._cache = scheduler, scheduler.kv_cache_manager
         self._in_float16 = scheduler.vllm_config.model_config.dtype == torch.float16
         self._job: _Job | None = None
@@ -106,7 +111,7 @@ class Client:
         mix_into(scheduler, _HidingRequests).audit_client = self
 
         @patch(self._cache, "record_prefix_cache_stats")
-        def _(stock: Stock, request: Request, *args: Any) -> None:
+        def count_only_clients(stock: Stock, request: Request, *args: Any) -> None:
             if not isinstance(request, AuditRequest):
                 stock(request, *args)
 

@@ -1,10 +1,15 @@
 """What a refused engine, and the front end that starts it again, tell each other."""
 
+from __future__ import annotations
+
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from platform_plugins.guards.audit.examination import Evidence
 from platform_plugins.guards.audit.remedies import Remedy
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
 
 # The attribute of `device_config`, which every copy of a configuration shares.
 _RESTART = "platform_plugins_restart"
@@ -23,7 +28,7 @@ class Refusal:
         return asdict(self)
 
     @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> "Refusal":
+    def from_json(cls, fields: dict[str, Any]) -> Refusal:
         evidence = None
         if found := fields["evidence"]:
             lengths, numbers = tuple(found["lengths"]), tuple(found["numbers"])
@@ -39,9 +44,9 @@ class Restart:
     is_excused: bool = False
     """Its gap is the model's own, so the audit only observes."""
 
-    def tell(self, config: Any) -> None:
+    def tell(self, config: VllmConfig) -> None:
         setattr(config.device_config, _RESTART, self)
 
     @classmethod
-    def of(cls, config: Any) -> "Restart":
+    def of(cls, config: VllmConfig) -> Restart:
         return getattr(config.device_config, _RESTART, cls())

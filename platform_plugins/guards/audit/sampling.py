@@ -1,6 +1,8 @@
 """Which finished requests are scored again, within a share of the engine's work."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 from platform_plugins.checks.agreement import (
     FULL,
@@ -11,7 +13,10 @@ from platform_plugins.checks.agreement import (
     repeated,
 )
 from platform_plugins.checks.asks import Answer, Check
-from platform_plugins.guards.sentinel.fault import parameters_in_use
+from platform_plugins.guards.shared.fault import parameters_in_use
+
+if TYPE_CHECKING:
+    from vllm.v1.request import Request
 
 _STEPS = FULL.continued + 2
 # One tie would sway the mean of fewer tokens, and more would dilute a late fault.
@@ -40,14 +45,14 @@ class Allowance:
         return True
 
 
-def is_plain_text(request: Any) -> bool:
+def is_plain_text(request: Request) -> bool:
     """Whether its tokens are all that the model was given."""
     extras = request.mm_features, request.lora_request, request.resumable
     is_text = request.prompt_embeds is None and request.sampling_params is not None
     return is_text and not any(extras)
 
 
-def rescore(request: Any, standard: Standard) -> Check[Trial]:
+def rescore(request: Request, standard: Standard) -> Check[Trial]:
     """Goes on from its cached blocks. If it was greedy, its own tokens count too."""
     tokens, params = tuple(request.all_token_ids), request.sampling_params
     is_steered = params.extra_args or params.trace_decode_token_ids

@@ -1,10 +1,12 @@
 """Examines the engine before it serves, and a sample of its answers afterwards."""
 
+from __future__ import annotations
+
 import multiprocessing
 import time
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 from weakref import WeakSet
 
 import psutil
@@ -24,10 +26,17 @@ from platform_plugins.guards.audit.examination import Examination, Feature, Outc
 from platform_plugins.guards.audit.remedies import Remedy
 from platform_plugins.guards.audit.requests import AuditRequest, Client
 from platform_plugins.guards.audit.restarts import Refusal, Restart
-from platform_plugins.guards.base import NOTICE, Mail, SchedulerPart
-from platform_plugins.guards.last_words import StartupError
-from platform_plugins.guards.sentinel.eviction import evict_cached
+from platform_plugins.guards.base import NOTICE, Messages, SchedulerPart
+from platform_plugins.guards.shared.eviction import evict_cached
+from platform_plugins.guards.shared.startup_errors import StartupError
 from platform_plugins.log import get_logger
+
+if TYPE_CHECKING:
+    from vllm.v1.core.sched.output import SchedulerOutput
+    from vllm.v1.core.sched.scheduler import Scheduler
+    from vllm.v1.engine.core import EngineCore
+
+    from platform_plugins.guards.dispatcher import Dispatcher
 
 logger = get_logger(__name__)
 
@@ -40,9 +49,9 @@ _SECONDS_BETWEEN_EXAMINATIONS = 30.0
 
 @dataclass(frozen=True)
 class Uncompiled:
-    """An order for one step, in which these requests' roundings are shaken too."""
+    """An order for one step, in which these requests' roundings are perturbed too."""
 
-    shaken: frozenset[str]
+    perturbed: frozenset[str]
 
 
 class Describe:
@@ -61,13 +70,13 @@ class Description:
 
 
 class AuditScheduler(SchedulerPart):
-    _engine: Any
+    _engine: EngineCore
     _description: Description
     _examination: Examination
 
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        self._client, self._now = Client(self.owner), self.team.clock.now
+    def __init__(self, dispatcher: Dispatcher, scheduler: Scheduler) -> None:
+        super().__init__(dispatcher, scheduler)
+        self._client, self._now = Client(self.scheduler), self.dispatcher.clock.now
         self._allowance = sampling.Allowance(self.options.audit_share)
         self._restart = Restart.of(self.config)
         self._enforcing = self.options.enforcing and not self._restart.is_excused
@@ -77,13 +86,13 @@ class AuditScheduler(SchedulerPart):
         self._examine_after = 0.0
         call_the_audit()
 
-    def before_serving(self, engine: Any) -> None:
+    def before_serving(self, engine: EngineCore) -> None:
         if self.config.model_config.runner_type != "generate":
             return
         self._engine, self._wants_report = engine, True
         self._client.hasher = engine.request_block_hasher
         step_until_idle(engine, lambda: False)
-        if "audit" not in self.team.parts:  # the workers have said so
+        if "audit" not in self.dispatcher.parts:  # the workers have said so
             return
         if not self._restart.is_excused:
             self._examine_first()
@@ -99,19 +108,19 @@ class AuditScheduler(SchedulerPart):
     def before_worker_call(self, method: object) -> None:
         """It may change the weights, which a trainer does with no pause."""
         self._client.stop()
-        self._outdated.update(self.owner.requests.values())
+        self._outdated.update(self.scheduler.requests.values())
         if method in ("start_weight_update", "finish_weight_update"):
             self._is_updating_weights = method == "start_weight_update"
 
     def wants_report(self) -> bool:
         return self._wants_report or self._is_due_again()
 
-    def ask(self, orders: Mail) -> None:
+    def add_report_orders(self, orders: Messages) -> None:
         self._wants_report = False
         if not hasattr(self, "_examination"):
             orders.put(Describe())
 
-    def take_report(self, orders: Mail, findings: Mail) -> None:
+    def take_report(self, orders: Messages, findings: Messages) -> None:
         if found := findings.read(Description):
             used = {
                 Feature.CACHE: self.config.cache_config.enable_prefix_caching,
@@ -122,7 +131,7 @@ class AuditScheduler(SchedulerPart):
             self._examination = Examination(
                 found.words,
                 found.standard,
-                self.owner.block_size,
+                self.scheduler.block_size,
                 found.longest,
                 tuple(feature for feature in Feature if used[feature]),
                 partial(setattr, self._client, "without"),
@@ -134,17 +143,19 @@ class AuditScheduler(SchedulerPart):
     def runs_uncompiled(self) -> bool:
         return any(map(self._needs_plain_step, self._client.requests.values()))
 
-    def order(self, step: Any, orders: Mail) -> None:
+    def add_orders(self, step: SchedulerOutput, orders: Messages) -> None:
         scheduled = step.num_scheduled_tokens
         ours = [r for name, r in self._client.requests.items() if name in scheduled]
         tokens = sum(scheduled[request.request_id] for request in ours)
         if self._is_serving:
             self._allowance.book(step.total_num_scheduled_tokens - tokens, tokens)
         if any(map(self._needs_plain_step, ours)):
-            shaken = [request.request_id for request in ours if _is_shaken(request)]
-            orders.put(Uncompiled(frozenset(shaken)))
+            perturbed = [
+                request.request_id for request in ours if _is_perturbed(request)
+            ]
+            orders.put(Uncompiled(frozenset(perturbed)))
 
-    def finished(self, request: Request) -> None:
+    def request_finished(self, request: Request) -> None:
         if not self._is_free() or self._is_condemned:
             return
         if isinstance(request, AuditRequest) or request in self._outdated:
@@ -160,10 +171,10 @@ class AuditScheduler(SchedulerPart):
             self._client.start(check, partial(self._judge, request), is_sample=True)
 
     def _needs_plain_step(self, request: AuditRequest) -> bool:
-        return _is_shaken(request) or self._client.without is Feature.GRAPHS
+        return _is_perturbed(request) or self._client.without is Feature.GRAPHS
 
     def _is_free(self) -> bool:
-        is_paused = self.owner.pause_state != PauseState.UNPAUSED
+        is_paused = self.scheduler.pause_state != PauseState.UNPAUSED
         is_held = is_paused or self._is_updating_weights or self._client.is_busy
         return self._is_serving and not is_held
 
@@ -172,27 +183,28 @@ class AuditScheduler(SchedulerPart):
         return is_due and self._is_free()
 
     def _has_room(self, tokens: int) -> bool:
-        owner, most = self.owner, self.config.scheduler_config.max_num_seqs
-        running, waiting = owner.get_request_counts()
-        blocks = owner.kv_cache_manager.num_kv_cache_groups * tokens // owner.block_size
-        free = owner.kv_cache_manager.block_pool.get_num_free_blocks()
-        fits = tokens <= self._examination.max_length and 2 * blocks < free
-        return fits and running <= most and not waiting
+        running, waiting = self.scheduler.get_request_counts()
+        if waiting or running > self.config.scheduler_config.max_num_seqs:
+            return False
+        cache = self.scheduler.kv_cache_manager
+        blocks = cache.num_kv_cache_groups * tokens // self.scheduler.block_size
+        free = cache.block_pool.get_num_free_blocks()
+        return tokens <= self._examination.max_length and 2 * blocks < free
 
     def _judge(self, request: Request, trial: Trial | None) -> None:
         if trial is None or trial.failure:
             # Its client never asked for those tokens, and the sentinel would stop them.
             return logger.debug("The audit's own tokens failed: nothing is compared.")
-        self.team.count(AUDITED)
+        self.dispatcher.count(AUDITED)
         self._wants_report = True  # or an idle engine would keep the counts
         logger.debug("Audited: gap %.5f, limit %.3f.", trial.gap, trial.limit)
         if not trial.symptom:
             return
-        self.team.count(DISAGREEMENTS)
+        self.dispatcher.count(DISAGREEMENTS)
         # %r, because a client can choose part of its request id.
         logger.error("The audit faults request %r. %s", request.request_id, trial)
         if self._enforcing:
-            evict_cached(self.owner.kv_cache_manager, request.block_hashes)
+            evict_cached(self.scheduler.kv_cache_manager, request.block_hashes)
         if self._now() >= self._examine_after:
             self._examine_again()
 
@@ -212,7 +224,8 @@ class AuditScheduler(SchedulerPart):
             logger.warning("The audit's start-up check passes.")
         if self._enforcing:
             self._is_condemned = bool(cause)
-            self._client.notices.append(EngineCoreOutput(NOTICE, [], stop_reason=cause))
+            name = f"{self.config.parallel_config.data_parallel_index}-{NOTICE}"
+            self._client.notices.append(EngineCoreOutput(name, [], stop_reason=cause))
 
     def _examine_first(self) -> None:
         examination, client = self._examination, self._client
@@ -247,7 +260,9 @@ class AuditScheduler(SchedulerPart):
     def _first_check(self) -> Check[Outcome]:
         if evidence := self._restart.evidence:
             return self._examination.repeat(evidence)
-        if self.team.clock.counts_steps:  # each rank's process has an age of its own
+        if (
+            self.dispatcher.clock.counts_steps
+        ):  # each rank's process has an age of its own
             return self._examination.run(0)
         # A forked engine is younger than the start-up that its user has waited for.
         starter = multiprocessing.parent_process()
@@ -272,7 +287,7 @@ class AuditScheduler(SchedulerPart):
             return logger.warning("The audit compares nothing: short prompts fail too.")
         cause = self._explain(outcome, remedies)
         if not self._enforcing:
-            self.team.count(DISAGREEMENTS)
+            self.dispatcher.count(DISAGREEMENTS)
             return logger.error("The audit would stop here. %s", cause)
         refusal = Refusal(str(outcome), outcome.evidence, tuple(remedies))
         raise StartupError(f"The audit refuses to serve. {cause}", refusal.to_json())
@@ -284,5 +299,5 @@ class AuditScheduler(SchedulerPart):
         return f"{outcome} Try {flags}`vllm-platform selftest`."
 
 
-def _is_shaken(request: AuditRequest) -> bool:
-    return isinstance(request.ask, Score) and request.ask.shaken
+def _is_perturbed(request: AuditRequest) -> bool:
+    return isinstance(request.ask, Score) and request.ask.perturbed

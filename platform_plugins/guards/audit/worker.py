@@ -1,9 +1,11 @@
 """Says what the audit can vary, and runs the steps in which it does."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -12,10 +14,14 @@ from vllm.v1.worker.gpu.sample import prompt_logprob
 from platform_plugins.guards.audit.remedies import remedies
 from platform_plugins.guards.audit.scheduler import Describe, Description, Uncompiled
 from platform_plugins.guards.audit.scope import Scope, has_narrow_cache
-from platform_plugins.guards.base import Mail, WorkerPart
-from platform_plugins.guards.held_model import HeldModel
-from platform_plugins.guards.tracing import Kind
+from platform_plugins.guards.base import Messages, WorkerPart
+from platform_plugins.guards.shared.held_model import HeldModel
+from platform_plugins.guards.shared.tracing import Kind
 from platform_plugins.mixing import Mixin, Stock, mix_into, replaced
+
+if TYPE_CHECKING:
+    from vllm.v1.core.sched.output import SchedulerOutput
+    from vllm.v1.worker.gpu.input_batch import InputBatch
 
 # The spacing of float8's values.
 _CACHE_ROUNDING = 2**-3
@@ -23,15 +29,15 @@ _CACHE_ROUNDING = 2**-3
 
 class AuditWorker(WorkerPart):
     def loaded(self) -> None:
-        self._scope = Scope(self.owner)
+        self._scope = Scope(self.runner)
         self.obstacle = self._scope.obstacle
-        if not self.obstacle and self.owner.prompt_logprobs_worker:
-            mix_into(self.owner.prompt_logprobs_worker, _ScoringOnlyWantedRows)
+        if not self.obstacle and self.runner.prompt_logprobs_worker:
+            mix_into(self.runner.prompt_logprobs_worker, _ScoringOnlyWantedRows)
 
-    def report(self, orders: Mail, findings: Mail) -> None:
+    def add_findings(self, orders: Messages, findings: Messages) -> None:
         if Describe not in orders or self.obstacle:
             return
-        model = HeldModel.of(self.owner)
+        model = HeldModel.of(self.runner)
         found = list(remedies(self.config, model.layers))
         # Headroom has seen these tokens, so they overflow nothing.
         words = tuple(dict.fromkeys(model.calibration_tokens))
@@ -46,33 +52,40 @@ class AuditWorker(WorkerPart):
         findings.put(description)
 
     @contextmanager
-    def obeying(self, step: Any, orders: Mail) -> Iterator[None]:
+    def around_step(self, step: SchedulerOutput, orders: Messages) -> Iterator[None]:
         if (order := orders.read(Uncompiled)) is None:
             yield
             return
-        model = HeldModel.of(self.owner)
+        model = HeldModel.of(self.runner)
         is_narrow = has_narrow_cache(self.config)
         with ExitStack() as stack:
             batches = stack.enter_context(model.uncompiled_step())
-            for layer in model.layers if order.shaken else ():
+            for layer in model.layers if order.perturbed else ():
                 size = torch.finfo(model.dtype).eps
                 if layer.kind is Kind.ATTENTION and is_narrow:
                     size = _CACHE_ROUNDING
                 if layer.kind in (Kind.LINEAR, Kind.ATTENTION):
-                    shaken = partial(_shake, layer.module.forward, size, order, batches)
-                    stack.enter_context(replaced(layer.module, "forward", shaken))
+                    perturbed = partial(
+                        _perturb, layer.module.forward, size, order, batches
+                    )
+                    stack.enter_context(replaced(layer.module, "forward", perturbed))
             yield
 
 
-def _shake(
-    forward: Stock, size: float, order: Uncompiled, batches: Any, *a: Any, **kw: Any
+def _perturb(
+    forward: Stock,
+    size: float,
+    order: Uncompiled,
+    batches: list[InputBatch],
+    *a: Any,
+    **kw: Any,
 ) -> Any:
     """Moves the requests' results by about their last digit, the same on every rank."""
     result, batch = forward(*a, **kw), batches[-1]
     values = result[0] if isinstance(result, tuple) else result
     if torch.is_tensor(values) and len(values) == batch.num_tokens_after_padding:
         for index, name in enumerate(batch.req_ids):
-            if name in order.shaken:
+            if name in order.perturbed:
                 rows = values[
                     slice(*batch.query_start_loc_np[index : index + 2].tolist())
                 ]
@@ -87,7 +100,7 @@ class _ScoringOnlyWantedRows(Mixin):
     """vLLM scores every row of a step, for which a full card may have no memory."""
 
     def compute_prompt_logprobs(
-        self, logits_fn: Any, hidden_states: Any, batch: Any, *args: Any
+        self, logits_fn: Any, hidden_states: Any, batch: InputBatch, *args: Any
     ) -> Any:
         compute = partial(
             super().compute_prompt_logprobs, logits_fn, hidden_states, batch, *args

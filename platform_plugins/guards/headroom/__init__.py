@@ -8,5 +8,9 @@ RESCALED = Metric(
     ("calibration", "request"),
 )
 GUARD = Guard(
-    "headroom", worker=f"{__name__}.worker:HeadroomWorker", metrics=(RESCALED,)
+    "headroom",
+    setup=f"{__name__}.float16:Float16Setup",
+    worker=f"{__name__}.worker:HeadroomWorker",
+    metrics=(RESCALED,),
+    worker_methods=(f"{__name__}.survey:survey_peaks",),
 )

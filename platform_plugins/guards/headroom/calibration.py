@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from platform_plugins.guards.held_model import HeldModel
-from platform_plugins.guards.tracing import Call, Kind, Layer, record
+from platform_plugins.guards.shared.held_model import HeldModel
+from platform_plugins.guards.shared.tracing import Call, Kind, Layer, record
 from platform_plugins.mixing import replaced
 
 

@@ -4,42 +4,44 @@
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
-from vllm.config import VllmConfig, model
+from vllm.config import ModelConfig, VllmConfig, model
 
+from platform_plugins import reliance
+from platform_plugins.guards.base import SetupPart
 from platform_plugins.options import OptionError, options_of
 
-_deferred: list[Callable[[str, Any], None]] = []
 
+class Float16Setup(SetupPart):
+    _vllms_check: Callable[[str, torch.dtype], None] | None = None
+    """Put off until it is known whether headroom runs."""
 
-def defer_float16_refusal() -> None:
-    _deferred.append(model._check_valid_dtype)
-    model._check_valid_dtype = lambda model_type, dtype: None
+    def install(self) -> None:
+        if not reliance.broken("float16"):
+            self._vllms_check = model._check_valid_dtype
+            model._check_valid_dtype = lambda model_type, dtype: None
 
+    def check_config(self, config: VllmConfig) -> None:
+        options, speculation = options_of(config), config.speculative_config
+        if not (options.enforcing and options.headroom):
+            self._check_dtype(config.model_config, "the options turn it off")
+        if config.model_config.dtype != torch.float16:
+            self.check_can_be_off(config, "only float16 needs it")
+        draft = speculation and speculation.draft_model_config
+        if draft and draft is not speculation.target_model_config:
+            self._check_dtype(draft, "it is a draft model")
 
-def check_config(config: VllmConfig) -> None:
-    options, speculation = options_of(config), config.speculative_config
-    if not (options.enforcing and options.headroom):
-        _refuse_float16(config.model_config, "the options turn it off")
-    if config.model_config.dtype != torch.float16:
-        do_without_headroom(config, "only float16 needs it")
-    draft = speculation and speculation.draft_model_config
-    if draft and draft is not speculation.target_model_config:
-        _refuse_float16(draft, "it is a draft model")
+    def check_can_be_off(self, config: VllmConfig, why_off: str) -> None:
+        options = options_of(config)
+        if options.headroom_factors and options.runs("headroom"):
+            raise OptionError(f"--headroom-factors cannot apply: {why_off}.")
+        self._check_dtype(config.model_config, why_off)
 
-
-def do_without_headroom(config: VllmConfig, why: str) -> None:
-    """Raises if the options or the model need it."""
-    if (options := options_of(config)).headroom_factors and options.runs("headroom"):
-        raise OptionError(f"--headroom-factors cannot apply: {why}.")
-    _refuse_float16(config.model_config, why)
-
-
-def _refuse_float16(config: Any, why: str) -> None:
-    try:
-        for stock_check in _deferred:
-            stock_check(config.hf_config.model_type, config.dtype)
-    except ValueError as error:
-        raise ValueError(f"{error} Headroom cannot help: {why}.") from None
+    def _check_dtype(self, config: ModelConfig, why_off: str) -> None:
+        if self._vllms_check is None:
+            return
+        try:
+            self._vllms_check(config.hf_config.model_type, config.dtype)
+        except ValueError as error:
+            raise ValueError(f"{error} Headroom cannot help: {why_off}.") from None

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from vllm.platforms import current_platform
 
-from platform_plugins.guards.tracing import Call, Kind
+from platform_plugins.guards.shared.tracing import Call, Kind
 
 CACHE_DTYPES = ("fp8", "fp8_e4m3")
 _ROOM = 4  # for prompts that go further than calibration

@@ -10,8 +10,8 @@ import torch
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 
 from platform_plugins.guards.headroom.rescaling import LinearRescaler
-from platform_plugins.guards.headroom.structure import Plan
-from platform_plugins.guards.held_model import agree
+from platform_plugins.guards.shared.held_model import agree
+from platform_plugins.guards.shared.sites import Plan
 from platform_plugins.quantization.layers.linear import PackedLinearMethod
 
 # About what rounding the weights to float16 cost in the first place.

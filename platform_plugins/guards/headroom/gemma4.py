@@ -6,8 +6,8 @@ Every branch ends in a norm, which takes the branch's factor out again.
 import re
 from collections.abc import Sequence
 
-from platform_plugins.guards.headroom.structure import STREAM, Role, Structure, Value
-from platform_plugins.guards.tracing import Call, Kind
+from platform_plugins.guards.shared.sites import STREAM, Role, Structure, Value
+from platform_plugins.guards.shared.tracing import Call, Kind
 
 _IN_BLOCK = re.compile(r"(.*\.layers\.\d+)\.(.*)")
 _Moves = dict[str, tuple[list[Value], list[Value]]]

@@ -7,8 +7,8 @@ from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 
 from platform_plugins.attention.hybrid import has_gated_delta_layers
 from platform_plugins.guards.headroom import calibration
-from platform_plugins.guards.headroom.structure import STREAM, Structure
-from platform_plugins.guards.tracing import ATTENTIONS, Kind
+from platform_plugins.guards.shared.sites import STREAM, Structure
+from platform_plugins.guards.shared.tracing import ATTENTIONS, Kind
 
 
 def why_skipped(vllm_config: VllmConfig) -> str | None:

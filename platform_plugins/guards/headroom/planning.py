@@ -3,8 +3,9 @@
 import math
 from collections.abc import Callable, Sequence
 
-from platform_plugins.guards.headroom.peaks import Peak, first_bad
-from platform_plugins.guards.headroom.structure import Plan, widest
+from platform_plugins.guards.shared.peaks import Peak, first_bad
+from platform_plugins.guards.shared.sites import Plan, widest
+from platform_plugins.guards.shared.widener import NoHeadroom
 from platform_plugins.options import MAX_HEADROOM_SHIFT
 
 FLOAT16_MAX = 65504.0
@@ -13,10 +14,6 @@ _ROOM_TO_SPARE = FLOAT16_MAX / 2
 _TARGET = FLOAT16_MAX / 8
 # An overflow hides how large the value was.
 _STEP = 4
-
-
-class NoHeadroom(Exception):
-    """Why rescaling cannot cure a value."""
 
 
 def widened(plan: Plan, bad: Peak) -> Plan:

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
 
-from platform_plugins.guards.headroom.structure import STREAM, Plan, Role, Structure
-from platform_plugins.guards.tracing import Kind, epsilon_name
+from platform_plugins.guards.shared.sites import STREAM, Plan, Role, Structure
+from platform_plugins.guards.shared.tracing import Kind, epsilon_name
 from platform_plugins.mixing import mix_into, unmix
 
 

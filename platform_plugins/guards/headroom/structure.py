@@ -1,53 +1,15 @@
-"""Finds the sites: places where a power of two passes through a model unchanged.
+"""Finds a model's sites.
 
 It goes by the order and widths of the layers' calls, not by their names, so it is a
 guess. A plan is kept only if the model then behaves as the guess predicts.
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 from vllm.model_executor.layers.linear import RowParallelLinear
 
-from platform_plugins.guards.tracing import Call, Kind, Layer
-
-STREAM = "stream"
-
-Plan = Mapping[str, int]
-"""For each site, how many times its values are halved."""
-
-
-@dataclass(frozen=True)
-class Value:
-    """How a plan moves one of a layer's inputs or outputs."""
-
-    site: str | None = None
-    """The site that makes it smaller."""
-    against: str | None = None
-    """The site that makes it larger."""
-
-    def shift(self, plan: Plan) -> int:
-        return plan.get(self.site or "", 0) - plan.get(self.against or "", 0)
-
-
-@dataclass
-class Role:
-    layer: Layer
-    inputs: list[Value]
-    outputs: list[Value]
-    output_widths: list[int]
-    joins: Value = Value(STREAM)
-    """How the sum of a layer of experts must move."""
-
-    @classmethod
-    def unmoved(cls, call: Call) -> "Role":
-        inputs, outputs = len(call.input_peaks), len(call.output_peaks)
-        return cls(
-            call.layer, [Value()] * inputs, [Value()] * outputs, call.output_widths
-        )
-
-
-Structure = Mapping[Layer, Role]
+from platform_plugins.guards.shared.sites import STREAM, Role, Structure, Value
+from platform_plugins.guards.shared.tracing import Call, Kind
 
 
 def read_structure(
@@ -133,8 +95,3 @@ def _read_attention(before: list[Role], attention: Role, output: Role) -> None:
     attention.inputs[2] = attention.outputs[0] = output.inputs[0] = value
     for (role, index), moved in zip(shards, (query, key, value), strict=True):
         role.outputs[index] = moved
-
-
-def widest(*plans: Plan) -> Plan:
-    sites = {site for plan in plans for site in plan}
-    return {site: max(plan.get(site, 0) for plan in plans) for site in sorted(sites)}

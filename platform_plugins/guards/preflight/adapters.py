@@ -1,25 +1,31 @@
 """Preflight for a LoRA adapter, as a worker loads it."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from vllm.lora.lora_model import LoRAModel
 from vllm.lora.request import LoRARequest
 
-from platform_plugins.guards.advice import name_of
-from platform_plugins.guards.held_model import gather
+from platform_plugins.guards.shared.advice import name_of
+from platform_plugins.guards.shared.held_model import gather
 from platform_plugins.log import get_logger
 from platform_plugins.mixing import replaced
 from platform_plugins.quantization.errors import CheckpointError
+
+if TYPE_CHECKING:
+    from vllm.lora.model_manager import LoRAModelManager
+    from vllm.lora.worker_manager import WorkerLoRAManager
 
 logger = get_logger(__name__)
 
 
 @contextmanager
-def checking_adapters(loader: Any, enforcing: bool) -> Iterator[None]:
+def checking_adapters(loader: WorkerLoRAManager, enforcing: bool) -> Iterator[None]:
     stock = loader._load_adapter
 
     def load(request: LoRARequest) -> LoRAModel:
@@ -44,7 +50,7 @@ def checking_adapters(loader: Any, enforcing: bool) -> Iterator[None]:
         yield
 
 
-def _matches(adapter: LoRAModel, manager: Any) -> bool:
+def _matches(adapter: LoRAModel, manager: LoRAModelManager) -> bool:
     names = chain(manager.modules, *manager.packed_modules.values())
     found = (manager._get_lora_layer_weights(adapter, name) for name in names)
     return bool(adapter.modules_to_save) or any(found)

@@ -1,29 +1,38 @@
 """A server is ready only once it has answered a prompt, and its adapters load."""
 
+from __future__ import annotations
+
 from contextlib import nullcontext
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vllm.v1.engine.llm_engine import LLMEngine
 
 from platform_plugins.guards.base import ApiPart
-from platform_plugins.guards.canary import why_unable
+from platform_plugins.guards.shared.harmless_prompts import why_unable
 from platform_plugins.log import get_logger
 from platform_plugins.mixing import Stock, patch, replaced
 from platform_plugins.quantization.errors import CheckpointError
+
+if TYPE_CHECKING:
+    from vllm.v1.engine.async_llm import AsyncLLM
+    from vllm.v1.engine.input_processor import InputProcessor
+    from vllm.v1.metrics.loggers import StatLoggerManager
+
+    from platform_plugins.guards.dispatcher import Dispatcher
 
 logger = get_logger(__name__)
 
 
 class PreflightApi(ApiPart):
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
+    def __init__(self, dispatcher: Dispatcher, input_processor: InputProcessor) -> None:
+        super().__init__(dispatcher, input_processor)
         if self.config.lora_config:
             _load_adapters_first()
 
-    async def before_serving(self, engine: Any) -> None:
+    async def before_serving(self, engine: AsyncLLM) -> None:
         config, model = self.config, self.config.model_config
-        if not self.options.enforcing or "sentinel" in self.team.off:
+        if not self.options.enforcing or "sentinel" in self.dispatcher.off:
             return
         # A connector's instance may serve half a request, or need its own kind of id.
         is_part = config.kv_transfer_config or config.ec_transfer_config
@@ -44,7 +53,7 @@ class PreflightApi(ApiPart):
         logger.info("Preflight passes: the model answers a prompt.")
 
 
-def _uncounted(manager: Any) -> Any:
+def _uncounted(manager: StatLoggerManager | None) -> Any:
     """vLLM's own metrics count only its users' requests."""
     if manager is None:
         return nullcontext()
@@ -55,7 +64,9 @@ def _uncounted(manager: Any) -> Any:
 @cache
 def _load_adapters_first() -> None:
     @patch(LLMEngine, "add_request")
-    def _(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> Any:
+    def load_adapter_first(
+        stock: Stock, self: LLMEngine, *args: Any, **kwargs: Any
+    ) -> Any:
         adapter = kwargs.get("lora_request")
         key = adapter and (adapter.lora_int_id, adapter.lora_path)
         checked = vars(self).setdefault("checked_adapters", {None})

@@ -8,9 +8,9 @@ import torch
 from vllm.config import ModelConfig, VllmConfig
 from vllm.model_executor.model_loader import BaseModelLoader
 
-from platform_plugins.guards.preflight import FINDINGS, canaries, naming, sizes, values
+from platform_plugins.guards.dispatcher import Dispatcher
+from platform_plugins.guards.preflight import FINDINGS, markers, naming, sizes, values
 from platform_plugins.guards.preflight.stream import Stream
-from platform_plugins.guards.team import Team
 from platform_plugins.log import get_logger
 from platform_plugins.mixing import replaced
 from platform_plugins.quantization.errors import CheckpointError
@@ -20,14 +20,14 @@ logger = get_logger(__name__)
 _SHOWN = 5
 
 
-def report(team: Team, fault: str, what: str = "this model") -> None:
-    if team.options.enforcing:
+def report(dispatcher: Dispatcher, fault: str, what: str = "this model") -> None:
+    if dispatcher.options.enforcing:
         raise CheckpointError(
             f"Preflight refuses {what}, which could only answer with garbage: "
             f"{fault}. --no-preflight skips this check."
         )
     logger.warning("Preflight would refuse %s: %s.", what, fault)
-    team.count(FINDINGS)
+    dispatcher.count(FINDINGS)
 
 
 @contextmanager
@@ -42,7 +42,7 @@ def harmless() -> Iterator[None]:
 
 
 class CheckedLoader(BaseModelLoader):
-    team: Team
+    dispatcher: Dispatcher
     is_draft = False
     _stream: Stream | None = None
 
@@ -68,7 +68,7 @@ class CheckedLoader(BaseModelLoader):
         def load_weights(tensors: Iterable[tuple[str, torch.Tensor]]) -> Any:
             stream = self._stream = Stream(model_config, self.is_draft, self._report)
             with_head = model_config.runner_type == "generate"
-            planted = canaries.plant(model, self._is_whole, with_head or self.is_draft)
+            planted = markers.plant(model, self._is_whole, with_head or self.is_draft)
             config = model_config.hf_text_config
             try:
                 with sizes.checking_sizes(model, config, stream.report_size):
@@ -96,21 +96,21 @@ class CheckedLoader(BaseModelLoader):
     @property
     def _is_whole(self) -> bool:
         """Most drafts take their embedding and head from the target."""
-        speculation = self.team.config.speculative_config
+        speculation = self.dispatcher.config.speculative_config
         return not self.is_draft or speculation.method == "draft_model"
 
     def _check(
         self,
         model: Any,
         model_config: ModelConfig,
-        planted: list[canaries.Canary],
+        planted: list[markers.Marker],
         stream: Stream,
     ) -> None:
         try:
             suspects = values.unfit_parameters(model)
             suspects = list(filter(stream.may_have_spoilt, suspects))
         finally:
-            unfilled = canaries.collect(planted)
+            unfilled = markers.collect(planted)
         names = stream.names
         missing = [naming.missing_name(shard, model, names) for shard in unfilled]
         if missing := [name for name in dict.fromkeys(missing) if name not in names]:
@@ -144,4 +144,6 @@ class CheckedLoader(BaseModelLoader):
         self.team.count(FINDINGS)
 
     def _report(self, fault: str) -> None:
-        report(self.team, fault, "the draft model" if self.is_draft else "this model")
+        report(
+            self.dispatcher, fault, "the draft model" if self.is_draft else "this model"
+        )

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from platform_plugins.guards.preflight.canaries import Unfilled
+from platform_plugins.guards.preflight.markers import Unfilled
 from platform_plugins.guards.preflight.values import bounds, can_overflow, fits
 
 

@@ -1,9 +1,11 @@
 """Watches a checkpoint's tensors go by, for what vLLM would misread or pass over."""
 
+from __future__ import annotations
+
 import re
 import traceback
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from safetensors import safe_open
@@ -12,6 +14,9 @@ from vllm.model_executor.layers.quantization.utils.gptq_utils import (
 )
 
 from platform_plugins.guards.preflight import sizes
+
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig
 
 _FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz)
 _SCALES = ("weight_scale", "weight_scale_inv")
@@ -28,7 +33,7 @@ _BLOCKS = r"^(?:model\.|transformer\.)?(?:layers|h)"
 
 class Stream:
     def __init__(
-        self, model_config: Any, is_draft: bool, report: Callable[[str], None]
+        self, model_config: ModelConfig, is_draft: bool, report: Callable[[str], None]
     ) -> None:
         self._model, self._report = model_config, report
         self._config = model_config.hf_text_config
@@ -168,7 +173,7 @@ class Stream:
         )
 
 
-def _most_blocks(model_config: Any) -> int | None:
+def _most_blocks(model_config: ModelConfig) -> int | None:
     """None where a checkpoint may hold more than the config asks for."""
     config = model_config.hf_text_config.to_dict()
     predicts = any(v for k, v in config.items() if re.search("nextn|mtp", k))

@@ -1,17 +1,22 @@
 """Finds loaded weights that are out of range, or zero where nothing can be."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
-from platform_plugins.guards.held_model import language_model
-from platform_plugins.guards.tracing import TOO_LARGE, epsilon_name
+from platform_plugins.guards.shared.held_model import language_model
+from platform_plugins.guards.shared.tracing import TOO_LARGE, epsilon_name
 from platform_plugins.kernels.maxima import reductions_show_nan
 from platform_plugins.quantization.layers.matmul import PackedMatmul
+
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig
 
 _FINAL_NORMS = {
     "norm",
@@ -65,7 +70,7 @@ def fits(name: str, ends: torch.Tensor) -> bool:
     return all(abs(end) < limit for end in ends.tolist())
 
 
-def zero_ends(model: Any, model_config: Any) -> Iterator[str]:
+def zero_ends(model: Any, model_config: ModelConfig) -> Iterator[str]:
     """Call it once the layers can run."""
     for name in _zero_final_norms(model, language_model(model), model_config.dtype):
         yield f"the final norm, {name}.weight, is all zero"
@@ -77,7 +82,7 @@ def zero_ends(model: Any, model_config: Any) -> Iterator[str]:
             yield f"the output head, {name}.weight, is all zero"
 
 
-def faults_while_serving(model: Any, model_config: Any) -> Iterator[str]:
+def faults_while_serving(model: Any, model_config: ModelConfig) -> Iterator[str]:
     """By now, kernels hold the weights in layouts of their own."""
     dtype = model_config.dtype
     broken = non_finite_packed_layers(model, dtype)

@@ -1,9 +1,11 @@
 """Runs preflight as a model loads, and again whenever its weights have changed."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from vllm.model_executor import model_loader
@@ -17,6 +19,10 @@ from platform_plugins.log import get_logger
 from platform_plugins.mixing import Stock, mix_into, replaced
 from platform_plugins.quantization.gguf.loader import GgufLoader
 
+if TYPE_CHECKING:
+    from vllm.config import LoadConfig
+    from vllm.v1.core.sched.output import SchedulerOutput
+
 logger = get_logger(__name__)
 
 # Others may fill the model in ways that preflight would take for a fault.
@@ -27,7 +33,7 @@ class PreflightWorker(WorkerPart):
     _is_due = False
 
     @contextmanager
-    def loading(self) -> Iterator[None]:
+    def around_load(self) -> Iterator[None]:
         load, stock = self.config.load_config, model_loader.get_model_loader
         if not issubclass(model_loader.get_model_loader_cls(load), _READ_LOADERS):
             self.obstacle = f"it does not read the {load.load_format} load format"
@@ -45,34 +51,34 @@ class PreflightWorker(WorkerPart):
             yield
 
     def loaded(self) -> None:
-        self._tables = values.computed_tables(self.owner.get_model())
+        self._tables = values.computed_tables(self.runner.get_model())
 
-    def adding_adapter(self) -> AbstractContextManager[None]:
+    def around_add_lora(self) -> AbstractContextManager[None]:
         if not self.config.lora_config:
-            return super().adding_adapter()
-        return checking_adapters(self.owner.lora_manager, self.options.enforcing)
+            return super().around_add_lora()
+        return checking_adapters(self.runner.lora_manager, self.options.enforcing)
 
     def before_weights_change(self) -> None:
         self._is_due = not self.obstacle
 
     def after_weights_change(self) -> None:
         if not self.obstacle and (fault := self._check_again()):
-            report(self.team, fault, "the new weights")
+            report(self.dispatcher, fault, "the new weights")
 
-    def before_step(self, step: Any) -> None:
+    def before_step(self, step: SchedulerOutput) -> None:
         if self._is_due and step.total_num_scheduled_tokens:
             self._is_due = False
             if fault := self._check_again():  # raising here would end the engine
                 logger.error("Preflight finds that requests will fail: %s.", fault)
-                self.team.count(FINDINGS)
+                self.dispatcher.count(FINDINGS)
 
     @torch.inference_mode()
     def _check_again(self) -> str | None:
-        model, model_config = self.owner.get_model(), self.config.model_config
+        model, model_config = self.runner.get_model(), self.config.model_config
         with harmless():
             for name, (module, leaf, original) in self._tables.items():
                 if values.is_lost(table := getattr(module, leaf)):
-                    self.team.count(FINDINGS)
+                    self.dispatcher.count(FINDINGS)
                     action = "restores" if self.options.enforcing else "would restore"
                     logger.warning("Preflight %s %s, which was lost.", action, name)
                     if self.options.enforcing:
@@ -80,10 +86,10 @@ class PreflightWorker(WorkerPart):
             return next(values.faults_while_serving(model, model_config), None)
         return None
 
-    def _checked(self, stock: Stock, is_draft: bool, load_config: Any) -> Any:
+    def _checked(self, stock: Stock, is_draft: bool, load_config: LoadConfig) -> Any:
         loader = stock(load_config)
         is_known = not is_draft or self.config.speculative_config
         if is_known and isinstance(loader, _READ_LOADERS):
             mix_into(loader, CheckedLoader)
-            loader.team, loader.is_draft = self.team, is_draft
+            loader.dispatcher, loader.is_draft = self.dispatcher, is_draft
         return loader

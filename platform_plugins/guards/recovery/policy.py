@@ -2,8 +2,8 @@
 
 from vllm.v1.request import Request, RequestStatus
 
-from platform_plugins.guards.headroom.structure import Plan, widest
-from platform_plugins.guards.sentinel.fault import Diagnosis
+from platform_plugins.guards.shared.fault import Diagnosis
+from platform_plugins.guards.shared.sites import Plan, widest
 
 # Each retry repeats the whole prompt, so one request must not have many.
 MAX_RETRIES = 8
@@ -12,7 +12,7 @@ MAX_TRACES = 8
 # A recomputed token is a prefill, so a fault in decoding shows only after it.
 _TRACED_TOKENS = 8
 # Recompiling stops every request, so a widened model waits this long for a lull.
-SECONDS_BEFORE_SETTLING = 10.0
+SECONDS_BEFORE_RECOMPILING = 10.0
 
 
 class Retries:

@@ -1,25 +1,39 @@
 """Takes a flagged request through its retries, to an answer or a named error."""
 
+from __future__ import annotations
+
 import time
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
 from cachetools import TTLCache
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.request import Request, RequestStatus
 
-from platform_plugins.guards.base import Mail, SchedulerPart
-from platform_plugins.guards.headroom.structure import Plan
+from platform_plugins.guards.base import Messages, SchedulerPart
 from platform_plugins.guards.recovery import RECOMPUTED, TRACED
 from platform_plugins.guards.recovery.policy import (
-    SECONDS_BEFORE_SETTLING,
+    SECONDS_BEFORE_RECOMPILING,
     Retries,
     Widenings,
 )
-from platform_plugins.guards.sentinel.fault import Diagnosis, Fault, OwnRequest
-from platform_plugins.guards.sentinel.scheduler import SentinelScheduler
+from platform_plugins.guards.shared.eviction import Scrubber
+from platform_plugins.guards.shared.fault import (
+    Diagnosis,
+    Fault,
+    OwnRequest,
+    fail_request,
+    log_fault,
+)
+from platform_plugins.guards.shared.sites import Plan
+
+if TYPE_CHECKING:
+    from vllm.v1.core.sched.output import SchedulerOutput
+    from vllm.v1.core.sched.scheduler import Scheduler
+
+    from platform_plugins.guards.dispatcher import Dispatcher
 
 
 @dataclass(frozen=True)
@@ -31,7 +45,7 @@ class Trace:
 class Diagnose:
     may_widen: dict[str, bool]
     """For each request, by its id."""
-    settle: bool
+    recompile: bool
     """Make a widened model fast again."""
     narrow_to: Plan | None
     """Undo every widening but these."""
@@ -41,16 +55,16 @@ class Diagnose:
 class Report:
     diagnoses: dict[str, Diagnosis] = field(default_factory=dict)
     outdates_cache: bool = False
-    settling: bool = False
-    """No step may run until another `settle` has finished the work."""
+    is_recompiling: bool = False
+    """No step may run until another `recompile` has finished the work."""
     uncompiled: bool = False
 
 
 class RecoveryScheduler(SchedulerPart):
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        self._sentinel: SentinelScheduler = self.team.parts["sentinel"]
-        self._now = self.team.clock.now
+    def __init__(self, dispatcher: Dispatcher, scheduler: Scheduler) -> None:
+        super().__init__(dispatcher, scheduler)
+        self._scrubber = Scrubber.of(self.scheduler)
+        self._now = self.dispatcher.clock.now
         self._retries: WeakKeyDictionary[Request, Retries] = WeakKeyDictionary()
         # So that a poisonous prompt stays cheap when it comes again.
         self._hopeless: TTLCache[Hashable, Diagnosis] = TTLCache(1024, 60, self._now)
@@ -58,81 +72,82 @@ class RecoveryScheduler(SchedulerPart):
         self._widenings = Widenings()
         self._cached_before_trials: list[object] = []
         self._narrow_to: Plan | None = None
-        self._settle_by: float | None = None
+        self._recompile_by: float | None = None
         self._uncompiled = False
 
-    def take_over(self, request: Request, fault: Fault, orders: Mail) -> None:
+    def take_over(self, request: Request, fault: Fault, orders: Messages) -> bool:
         running, trace = request.status == RequestStatus.RUNNING, orders.read(Trace)
         # A request that was preempted with this step in flight only has to drop it.
         if not (running or request.num_stale_output_tokens):
-            return self._sentinel.fail(request, fault)
+            return False
         retries = self._retries.setdefault(request, Retries())
         if trace and request.request_id in trace.request_ids:
             self._undiagnosed[request.request_id] = request, fault
         elif retries.take(request.num_tokens):
             self._retry("recomputes", request, fault)
         elif known := self._hopeless.get(_sequence(request)):
-            return self._sentinel.fail(request, replace(fault, diagnosis=known))
+            fail_request(self.scheduler, request, replace(fault, diagnosis=known))
+            return True
         else:
             self._retry("traces", request, fault)
             retries.start_tracing(request.num_tokens)
 
         # The request that poisoned a shared prefix may be about to do so again.
         request.prefix_cache_hit_limit = 0
-        if self.owner.connector is None:  # which could fill the new blocks itself
-            self._sentinel.scrubber.follow(request)
+        if self.scheduler.connector is None:  # which could fill the new blocks itself
+            self._scrubber.follow(request)
         if running:
             self._preempt(request)
         else:
             request.drop_stale_output = True
+        return True
 
     def runs_uncompiled(self) -> bool:
         return self._uncompiled or bool(self._traced())
 
-    def order(self, step: Any, orders: Mail) -> None:
-        if (traced := self._traced()) and (
-            now := traced & step.num_scheduled_tokens.keys()
-        ):
-            orders.put(Trace(frozenset(now)))
+    def add_orders(self, step: SchedulerOutput, orders: Messages) -> None:
+        traced = [name for name in self._traced() if name in step.num_scheduled_tokens]
+        if traced:
+            orders.put(Trace(frozenset(traced)))
 
     def wants_report(self) -> bool:
         if self._widenings.are_on_trial and self._widenings.judge():
             self._narrow_to = self._widenings.plan
         narrows = self._narrow_to is not None
-        return narrows or bool(self._undiagnosed) or self._should_settle()
+        return narrows or bool(self._undiagnosed) or self._should_recompile()
 
-    def ask(self, orders: Mail) -> None:
-        settle = self._should_settle()
+    def add_report_orders(self, orders: Messages) -> None:
+        recompile = self._should_recompile()
         may_widen = {
             request_id: not isinstance(request, OwnRequest)
             for request_id, (request, _) in self._undiagnosed.items()
         }
-        orders.put(Diagnose(may_widen, settle, self._narrow_to))
+        orders.put(Diagnose(may_widen, recompile, self._narrow_to))
         self._narrow_to = None
-        if settle:
+        if recompile:
             self._widenings.keep_all()
 
-    def take_report(self, orders: Mail, findings: Mail) -> None:
+    def take_report(self, orders: Messages, findings: Messages) -> None:
         asked: Diagnose = orders[Diagnose]
         report: Report = findings[Report]
-        scrubber, self._uncompiled = self._sentinel.scrubber, report.uncompiled
-        if asked.settle:
-            self._settle_by = 0 if report.settling else None
+        self._uncompiled = report.uncompiled
+        if asked.recompile:
+            self._recompile_by = 0 if report.is_recompiling else None
         if report.outdates_cache:
-            self.owner.reset_prefix_cache(reset_running_requests=True)
+            self.scheduler.reset_prefix_cache(reset_running_requests=True)
         elif asked.narrow_to is not None:
             # What was computed under the undone plan is rounded differently.
-            scrubber.evict_since(self._cached_before_trials)
-            for request in self.owner.running[::-1]:
+            self._scrubber.evict_since(self._cached_before_trials)
+            for request in self.scheduler.running[::-1]:
                 self._preempt(request)
         for request_id, diagnosis in report.diagnoses.items():
             request, fault = self._undiagnosed.pop(request_id)
-            self.team.count_for(request, TRACED)
+            self.dispatcher.count_for(request, TRACED)
             if diagnosis.widening:
                 if not self._widenings.are_on_trial:
-                    self._cached_before_trials = scrubber.cached_blocks()
+                    self._cached_before_trials = self._scrubber.cached_blocks()
                 self._widenings.add(request, diagnosis.widening)
-                self._settle_by = self._now() + SECONDS_BEFORE_SETTLING
+                self._recompile_by = self._now() + SECONDS_BEFORE_RECOMPILING
             if request.is_finished():  # its client has left
                 continue
             fault, retries = replace(fault, diagnosis=diagnosis), self._retries[request]
@@ -141,15 +156,17 @@ class RecoveryScheduler(SchedulerPart):
                 retries.start_tracing(request.num_tokens)
             else:
                 self._hopeless[_sequence(request)] = diagnosis
-                self._sentinel.fail(request, fault)
+                fail_request(self.scheduler, request, fault)
 
     def _retry(self, action: str, request: Request, fault: Fault) -> None:
-        self._sentinel.log(f"Recovery {action}", request, fault)
-        self.team.count_for(request, RECOMPUTED)
+        log_fault(f"Recovery {action}", request, fault, self.config)
+        self.dispatcher.count_for(request, RECOMPUTED)
 
     def _preempt(self, request: Request) -> None:
-        self.owner.running.remove(request)
-        self.owner._preempt_request(request, time.monotonic(), drop_stale_output=True)
+        self.scheduler.running.remove(request)
+        self.scheduler._preempt_request(
+            request, time.monotonic(), drop_stale_output=True
+        )
 
     def _traced(self) -> set[str]:
         return {
@@ -158,13 +175,13 @@ class RecoveryScheduler(SchedulerPart):
             if request.num_tokens < retries.traced_until and not request.is_finished()
         }
 
-    def _should_settle(self) -> bool:
-        if self._settle_by is None or self._undiagnosed:
+    def _should_recompile(self) -> bool:
+        if self._recompile_by is None or self._undiagnosed:
             return False
-        if self.owner.pause_state != PauseState.UNPAUSED:
+        if self.scheduler.pause_state != PauseState.UNPAUSED:
             return False
-        is_idle = not self.owner.has_unfinished_requests()
-        is_due = self._now() >= self._settle_by and self._widenings.have_cured
+        is_idle = not self.scheduler.has_unfinished_requests()
+        is_due = self._now() >= self._recompile_by and self._widenings.have_cured
         return is_idle or (is_due and not self._traced())
 
 

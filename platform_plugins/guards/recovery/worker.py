@@ -1,29 +1,34 @@
 """Recovery in a worker: traces a request's steps, and cures or names what it finds."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
-from platform_plugins.guards import advice
-from platform_plugins.guards.base import Mail, WorkerPart
-from platform_plugins.guards.headroom.peaks import (
+from platform_plugins.guards.base import Messages, WorkerPart
+from platform_plugins.guards.recovery.scheduler import Diagnose, Report, Trace
+from platform_plugins.guards.shared import advice
+from platform_plugins.guards.shared.fault import Diagnosis
+from platform_plugins.guards.shared.held_model import HeldModel, gather
+from platform_plugins.guards.shared.peaks import (
     Peak,
     collapse,
     first_bad,
     merge,
     profile,
 )
-from platform_plugins.guards.headroom.planning import NoHeadroom
-from platform_plugins.guards.headroom.structure import Plan
-from platform_plugins.guards.held_model import HeldModel, gather
-from platform_plugins.guards.recovery.scheduler import Diagnose, Report, Trace
-from platform_plugins.guards.sentinel.fault import Diagnosis
-from platform_plugins.guards.tracing import record
+from platform_plugins.guards.shared.sites import Plan
+from platform_plugins.guards.shared.tracing import record
+from platform_plugins.guards.shared.widener import NoHeadroom, Widener
+
+if TYPE_CHECKING:
+    from vllm.v1.core.sched.output import SchedulerOutput
 
 
 @dataclass(frozen=True)
@@ -37,18 +42,17 @@ class _Finding:
 
 class RecoveryWorker(WorkerPart):
     def loaded(self) -> None:
-        self._model = HeldModel.of(self.owner)
-        self._headroom: Any = self.team.parts.get("headroom")
-        self._keeper = self._headroom and self._headroom.keeper
+        self._model = HeldModel.of(self.runner)
+        self._widener = self.dispatcher.find(Widener)
         self._findings: dict[str, _Finding] = {}
-        self._settling: Iterator[None] | None = None
+        self._recompilation: Iterator[None] | None = None
 
-    def before_step(self, step: Any) -> None:
+    def before_step(self, step: SchedulerOutput) -> None:
         for request_id in step.finished_req_ids:
             self._findings.pop(request_id, None)
 
     @contextmanager
-    def obeying(self, step: Any, orders: Mail) -> Iterator[None]:
+    def around_step(self, step: SchedulerOutput, orders: Messages) -> Iterator[None]:
         if (trace := orders.read(Trace)) is None:
             yield
             return
@@ -58,7 +62,7 @@ class RecoveryWorker(WorkerPart):
             record(model.layers, lambda: batches[-1].num_tokens_after_padding) as calls,
         ):
             yield
-        structure = self._keeper.structure if self._keeper else {}
+        structure = self._widener.structure if self._widener else {}
         for index, request_id in enumerate(batches[-1].req_ids if batches else ()):
             if request_id in trace.request_ids and request_id not in self._findings:
                 rows = slice(
@@ -69,20 +73,26 @@ class RecoveryWorker(WorkerPart):
                 if zero or first_bad(peaks):
                     self._findings[request_id] = _Finding(peaks, zero, self._plan)
 
-    def report(self, orders: Mail, findings: Mail) -> None:
+    def add_findings(self, orders: Messages, findings: Messages) -> None:
         if (asked := orders.read(Diagnose)) is None:
             return
         findings.put(report := Report())
-        if asked.narrow_to is not None:
-            report.outdates_cache = self._headroom.narrow(asked.narrow_to)
+        if self._widener and asked.narrow_to is not None:
+            report.outdates_cache = self._widener.narrow(asked.narrow_to)
         for request_id, may_widen in asked.may_widen.items():
             report.diagnoses[request_id] = self._diagnose(request_id, may_widen, report)
-        if asked.settle:
-            self._settling = self._settling or self._headroom.settle()
-            if next(self._settling, "done") == "done":
-                self._settling = None
-        report.settling = self._settling is not None
+        if self._widener and asked.recompile:
+            self._go_on_recompiling(self._widener)
+        report.is_recompiling = self._recompilation is not None
         report.uncompiled = self._model.step_cache.is_stale
+
+    def _go_on_recompiling(self, widener: Widener) -> None:
+        if self._recompilation is None:
+            self._recompilation = widener.fold_and_recompile()
+        try:
+            next(self._recompilation)
+        except StopIteration:
+            self._recompilation = None
 
     def _diagnose(self, request_id: str, may_widen: bool, report: Report) -> Diagnosis:
         stages = gather(self._findings.pop(request_id, None))
@@ -102,18 +112,18 @@ class RecoveryWorker(WorkerPart):
         site, diagnosis = bad.site or "", partial(diagnosis, is_overflow=in_float16)
         if not may_widen:
             return diagnosis(advice.for_overflow(self.config))
-        if self._headroom is None:
+        if self._widener is None:
             return diagnosis(
-                advice.for_overflow(self.config, self.team.off["headroom"])
+                advice.for_overflow(self.config, self.dispatcher.off["headroom"])
             )
         # Another request may have had it widened since.
         if self._plan.get(site, 0) <= findings[0].plan.get(site, 0):
             try:
-                report.outdates_cache |= self._headroom.widen(bad)
+                report.outdates_cache |= self._widener.widen(bad)
             except NoHeadroom as why:
                 return diagnosis(advice.for_overflow(self.config, str(why)))
         return diagnosis("", widening={site: self._plan[site]})
 
     @property
     def _plan(self) -> Plan:
-        return self._keeper.plan if self._keeper else {}
+        return self._widener.plan if self._widener else {}

@@ -1,5 +1,7 @@
 """Tries each new grammar in a sandbox, before the server does any work on it."""
 
+from __future__ import annotations
+
 import copy
 import hashlib
 import random
@@ -10,7 +12,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from cachetools import TTLCache
@@ -24,6 +26,13 @@ from vllm.v1.structured_output.utils import allocate_token_bitmask
 from platform_plugins.guards.base import ApiPart
 from platform_plugins.guards.runaway import sandbox
 from platform_plugins.log import get_logger
+
+if TYPE_CHECKING:
+    from vllm.pooling_params import PoolingParams
+    from vllm.v1.engine.input_processor import InputProcessor
+    from vllm.v1.structured_output.backend_types import StructuredOutputGrammar
+
+    from platform_plugins.guards.dispatcher import Dispatcher
 
 logger = get_logger(__name__)
 
@@ -41,11 +50,11 @@ class GrammarRefused(VLLMClientError):
 
 
 class RunawayApi(ApiPart):
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
+    def __init__(self, dispatcher: Dispatcher, input_processor: InputProcessor) -> None:
+        super().__init__(dispatcher, input_processor)
         # Each rank's trial would take its own time, and so reach its own verdict.
-        can_refuse = self.options.enforcing and not self.team.clock.counts_steps
-        self._tokenizer = self.owner.tokenizer if can_refuse else None
+        can_refuse = self.options.enforcing and not self.dispatcher.clock.counts_steps
+        self._tokenizer = self.input_processor.tokenizer if can_refuse else None
         self._manager: StructuredOutputManager | None = None
         self._pool = ThreadPoolExecutor(THREADS, "grammar-trial")
         self._verdicts: TTLCache[object, Future[str]] = TTLCache(4096, ttl=3600)
@@ -53,7 +62,9 @@ class RunawayApi(ApiPart):
         if self._tokenizer is not None:
             backend_xgrammar.validate_xgrammar_grammar = self._parse
 
-    def pending(self, params: Any) -> Future[str] | None:
+    def pending_check(
+        self, params: SamplingParams | PoolingParams
+    ) -> Future[str] | None:
         """Why the grammar is refused, or "". One that is invalid is left to vLLM."""
         constraint = getattr(params, "structured_outputs", None)
         if (
@@ -69,8 +80,8 @@ class RunawayApi(ApiPart):
                 self._verdicts[key] = self._pool.submit(self._judge, params)
             return self._verdicts[key]
 
-    def check_params(self, params: Any) -> None:
-        if (verdict := self.pending(params)) is None:
+    def check_params(self, params: SamplingParams | PoolingParams) -> None:
+        if (verdict := self.pending_check(params)) is None:
             return
         if verdict.exception():  # which says nothing of the grammar's next request
             with self._verdicts_lock:
@@ -172,7 +183,7 @@ def _bounded(work: Callable[[], str]) -> str:
         return str(why)
 
 
-def _walk(grammar: Any, vocab_size: int) -> None:
+def _walk(grammar: StructuredOutputGrammar, vocab_size: int) -> None:
     """Takes a few tokens at random. The engine meters those that a model takes."""
     mask, chance = allocate_token_bitmask(1, vocab_size), random.Random(0)
     deadline = time.process_time() + _WALK_SECONDS
@@ -189,7 +200,7 @@ def _walk(grammar: Any, vocab_size: int) -> None:
         grammar.accept_tokens("trial", [int(allowed[chance.randrange(len(allowed))])])
 
 
-def why_given_up(grammar: Any) -> str:
+def why_given_up(grammar: StructuredOutputGrammar) -> str:
     """llguidance bounds its own work, and then allows only the end token."""
     matcher = getattr(grammar, "ll_matcher", None)
     return str(matcher.get_error()).partition("\n")[0] if matcher else ""

@@ -4,6 +4,8 @@ A grammar can be quick for as long as a trial looks, and then explode. Its libra
 no interruption, so the engine leaves that thread behind and fails the request.
 """
 
+from __future__ import annotations
+
 import copy
 import os
 import threading
@@ -11,7 +13,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
@@ -20,6 +22,9 @@ from vllm.v1.structured_output.backend_types import StructuredOutputGrammar
 from platform_plugins.guards.runaway.api import THREADS, why_given_up
 from platform_plugins.guards.runaway.sandbox import MAX_STALL_SECONDS
 from platform_plugins.mixing import mix_into
+
+if TYPE_CHECKING:
+    from vllm.v1.structured_output.backend_types import StructuredOutputBackend
 
 T = TypeVar("T")
 
@@ -33,7 +38,7 @@ class _LeftBehind(BaseException):
 
 
 def _metered(name: str, when_dropped: object, allowance: float = 0.0) -> Any:
-    def method(self: "MeteredGrammar", *args: Any) -> Any:
+    def method(self: MeteredGrammar, *args: Any) -> Any:
         if self.is_dropped:
             return when_dropped
         self.at_work = threading.current_thread(), (started := time.thread_time())
@@ -91,7 +96,9 @@ class MeteredGrammars(StructuredOutputManager):
         if self.executor._max_workers < THREADS:
             self.executor: ThreadPoolExecutor = ThreadPoolExecutor(THREADS)
 
-    def _create_grammar(self, request: Request, backend: Any) -> Any:
+    def _create_grammar(
+        self, request: Request, backend: StructuredOutputBackend
+    ) -> Any:
         # vLLM accepts the request's own setting, and then uses only the server's.
         if request.sampling_params.structured_outputs.disable_any_whitespace:
             backend = copy.copy(backend)
@@ -102,7 +109,9 @@ class MeteredGrammars(StructuredOutputManager):
             mix_into(grammar, MeteredGrammar).on_drop = on_drop
         return grammar
 
-    def grammar_bitmask(self, requests: Any, request_ids: list[str], *args: Any) -> Any:
+    def grammar_bitmask(
+        self, requests: dict[str, Request], request_ids: list[str], *args: Any
+    ) -> Any:
         fill = partial(super().grammar_bitmask, requests, request_ids, *args)
         batch = [requests[request_id] for request_id in request_ids]
         return self.watched(fill, batch) if batch else fill()

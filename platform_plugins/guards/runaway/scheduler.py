@@ -1,50 +1,58 @@
 """The runaway guard's part in vLLM's scheduler and its grammars."""
 
+from __future__ import annotations
+
 from functools import cache, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 from vllm.v1.request import Request, RequestStatus
 
-from platform_plugins.guards.base import Mail, SchedulerPart
+from platform_plugins.guards.base import Messages, SchedulerPart
 from platform_plugins.guards.runaway import RUNAWAY, runs
 from platform_plugins.guards.runaway.api import GrammarRefused
 from platform_plugins.guards.runaway.grammar_meter import MeteredGrammars
 from platform_plugins.log import get_logger
 from platform_plugins.mixing import mix_into
 
+if TYPE_CHECKING:
+    from vllm.v1.core.sched.scheduler import Scheduler
+    from vllm.v1.outputs import ModelRunnerOutput
+
+    from platform_plugins.guards.dispatcher import Dispatcher
+
 logger = get_logger(__name__)
 
 
 class RunawayScheduler(SchedulerPart):
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        grammars = self.owner.structured_output_manager
+    def __init__(self, dispatcher: Dispatcher, scheduler: Scheduler) -> None:
+        super().__init__(dispatcher, scheduler)
+        grammars = self.scheduler.structured_output_manager
         self._tokenizer: Any = getattr(grammars, "tokenizer", None)
         self._is_whitespace = cache(lambda t: self._tokenizer.decode([t]).isspace())
         self._next_look: WeakKeyDictionary[Request, int] = WeakKeyDictionary()
         self._meter: MeteredGrammars | None = None
         if self._tokenizer is not None and self.options.enforcing:
             self._meter = mix_into(grammars, MeteredGrammars)
-            self._meter.start(is_timed=not self.team.clock.counts_steps)
+            self._meter.start(is_timed=not self.dispatcher.clock.counts_steps)
 
-    def inspect(self, output: Any, orders: Mail) -> None:
+    def inspect_output(self, output: ModelRunnerOutput, orders: Messages) -> None:
         while self._meter and self._meter.dropped:
             request_id, why = self._meter.dropped.popitem()
-            request = self.owner.requests.get(request_id)
+            request = self.scheduler.requests.get(request_id)
             if request is not None and not request.is_finished():
                 error = str(GrammarRefused(why))
                 logger.warning(
                     "The runaway guard fails request %r. %s", request_id, error
                 )
-                self.owner.fail_request(request, "parameters", error)
+                self.scheduler.fail_request(request, "parameters", error)
 
-    def stops(self, request: Request) -> bool:
+    def should_stop(self, request: Request) -> bool:
         if not request.use_structured_output or self._tokenizer is None:
             return False
         if (cause := self._runaway_cause(request)) is None:
             return False
-        self.team.count(RUNAWAY, cause)
+        self.dispatcher.count(RUNAWAY, cause)
         action = "ends" if self.options.enforcing else "would end"
         logger.warning(
             "The runaway guard %s request %r: endless %s under its grammar.",
@@ -53,7 +61,7 @@ class RunawayScheduler(SchedulerPart):
             cause.replace("_", " "),
         )
         if not self.options.enforcing:
-            self._next_look[request] = self.owner.max_model_len
+            self._next_look[request] = self.scheduler.max_model_len
             return False
         request.status = RequestStatus.FINISHED_REPETITION
         request.stop_reason = f"runaway_{cause}"
@@ -78,7 +86,7 @@ class RunawayScheduler(SchedulerPart):
             grammar = request.structured_output_request.grammar
             room = min(
                 request.max_tokens - length,
-                self.owner.max_model_len - request.num_tokens,
+                self.scheduler.max_model_len - request.num_tokens,
             )
             # One more, since the grammar has yet to be given this step's token.
             look = partial(runs.never_ends, token, grammar.validate_tokens, room + 1)

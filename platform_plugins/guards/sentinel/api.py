@@ -4,9 +4,11 @@ Failed requests prove nothing, since one client can send any number of poisonous
 prompts. They only make the next health check start a request of our own.
 """
 
+from __future__ import annotations
+
 import asyncio
 from http import HTTPStatus
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from vllm.exceptions import (
@@ -15,10 +17,14 @@ from vllm.exceptions import (
     VLLMValidationError,
 )
 
-from platform_plugins.guards.advice import name_of
 from platform_plugins.guards.base import ApiPart
-from platform_plugins.guards.canary import ModelFault, why_unable
+from platform_plugins.guards.shared.advice import name_of
+from platform_plugins.guards.shared.harmless_prompts import ModelFault, why_unable
 from platform_plugins.log import get_logger
+
+if TYPE_CHECKING:
+    from vllm.v1.engine import EngineCoreRequest
+    from vllm.v1.engine.async_llm import AsyncLLM
 
 logger = get_logger(__name__)
 
@@ -30,7 +36,7 @@ class SentinelApi(ApiPart):
     _canary: asyncio.Task[None] | None = None
     _due_at = FAILURES_BEFORE_CANARY
 
-    def check_request(self, request: Any) -> None:
+    def check_request(self, request: EngineCoreRequest) -> None:
         if not self.options.enforcing:
             return
         dtype = self.config.model_config.dtype
@@ -47,7 +53,7 @@ class SentinelApi(ApiPart):
                     parameter=name,
                 )
 
-    def check_health(self, engine: Any) -> None:
+    def check_health(self, engine: AsyncLLM) -> None:
         """Never waits: on a busy server the canary queues like any other request."""
         suspect = self._why_failing or ModelFault.count >= self._due_at
         if suspect and (self._canary is None or self._canary.done()):
@@ -59,7 +65,7 @@ class SentinelApi(ApiPart):
                 HTTPStatus.SERVICE_UNAVAILABLE,
             )
 
-    async def _judge(self, engine: Any) -> None:
+    async def _judge(self, engine: AsyncLLM) -> None:
         try:
             failure = await why_unable(engine)
         except RetryableRequestError as error:  # a paused engine

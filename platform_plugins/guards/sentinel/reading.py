@@ -7,7 +7,7 @@ import torch
 from vllm.v1.outputs import LogprobsTensors, ModelRunnerOutput
 from vllm.v1.request import Request
 
-from platform_plugins.guards.sentinel.fault import Fault
+from platform_plugins.guards.shared.fault import Fault
 from platform_plugins.kernels.row_scan import RowState
 
 # Fewer numbers than this can be equal by chance.

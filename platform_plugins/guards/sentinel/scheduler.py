@@ -1,20 +1,30 @@
 """Takes a flagged token back, and fails its request unless recovery takes it over."""
 
-import logging
+from __future__ import annotations
+
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 from weakref import WeakSet
 
 from vllm.v1.request import Request
 
-from platform_plugins.guards.base import Mail, SchedulerPart
+from platform_plugins.guards.base import Messages, SchedulerPart
 from platform_plugins.guards.sentinel import EVICTED, FLAGGED
-from platform_plugins.guards.sentinel.eviction import Scrubber
-from platform_plugins.guards.sentinel.fault import Fault, OwnRequest
 from platform_plugins.guards.sentinel.reading import faults_in
-from platform_plugins.log import get_logger
+from platform_plugins.guards.shared.eviction import Scrubber
+from platform_plugins.guards.shared.fault import (
+    Fault,
+    OwnRequest,
+    fail_request,
+    log_fault,
+)
 
-logger = get_logger(__name__)
+if TYPE_CHECKING:
+    from vllm.v1.core.sched.output import SchedulerOutput
+    from vllm.v1.core.sched.scheduler import Scheduler
+    from vllm.v1.outputs import ModelRunnerOutput
+
+    from platform_plugins.guards.dispatcher import Dispatcher
 
 
 @dataclass(frozen=True)
@@ -29,58 +39,47 @@ class DummyWeights:
 
 
 class SentinelScheduler(SchedulerPart):
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        self.scrubber = Scrubber(self.owner.kv_cache_manager)
+    def __init__(self, dispatcher: Dispatcher, scheduler: Scheduler) -> None:
+        super().__init__(dispatcher, scheduler)
+        self._scrubber = Scrubber.of(self.scheduler)
         self._observed: WeakSet[Request] = WeakSet()
         self._vocab_size = self.config.model_config.get_vocab_size()
         self._flat = True
 
-    def order(self, step: Any, orders: Mail) -> None:
-        if dirty := self.scrubber.take():
+    def add_orders(self, step: SchedulerOutput, orders: Messages) -> None:
+        if dirty := self._scrubber.take():
             fresh = step.new_block_ids_to_zero or ()
             step.new_block_ids_to_zero = sorted(dirty.union(fresh))
             orders.put(Scrub(sorted(dirty)))
 
-    def inspect(self, output: Any, orders: Mail) -> None:
-        requests = self.owner.requests
+    def inspect_output(self, output: ModelRunnerOutput, orders: Messages) -> None:
+        requests = self.scheduler.requests
         faults = faults_in(output, requests, self._vocab_size, self._flat)
         for request_id, fault in faults.items():
             if (request := requests.get(request_id)) is None or request.is_finished():
                 continue
             if request.drop_stale_output and request.num_stale_output_tokens > 0:
                 continue
-            self.team.count_for(request, FLAGGED, fault.cause)
+            self.dispatcher.count_for(request, FLAGGED, fault.cause)
             if not self.options.enforcing:
                 if request not in self._observed:
                     self._observed.add(request)
-                    self.log("The sentinel would stop", request, fault)
+                    log_fault("The sentinel would stop", request, fault, self.config)
                 continue
             if fault.model_at_fault:
-                evicted = self.scrubber.evict(request)
-                self.team.count_for(request, EVICTED, amount=evicted)
-            recovery = self.team.parts.get("recovery")
-            is_wanted = not isinstance(request, OwnRequest) or request.is_traced
-            if fault.model_at_fault and recovery and is_wanted:
-                recovery.take_over(request, fault, orders)
-            else:
-                self.fail(request, fault)
+                evicted = self._scrubber.evict(request)
+                self.dispatcher.count_for(request, EVICTED, amount=evicted)
+            if not self._hand_over(request, fault, orders):
+                fail_request(self.scheduler, request, fault)
 
-    def take_report(self, orders: Mail, findings: Mail) -> None:
+    def _hand_over(self, request: Request, fault: Fault, orders: Messages) -> bool:
+        """Whether another guard takes the request."""
+        if not fault.model_at_fault:
+            return False
+        if isinstance(request, OwnRequest) and not request.is_traced:
+            return False
+        hook = SchedulerPart.take_over
+        return self.dispatcher.any_says_yes(hook, request, fault, orders)
+
+    def take_report(self, orders: Messages, findings: Messages) -> None:
         self._flat = DummyWeights not in findings
-
-    def fail(self, request: Request, fault: Fault) -> None:
-        level = logging.ERROR if fault.model_at_fault else logging.WARNING
-        message = self.log("The sentinel fails", request, fault, level)
-        self.owner.fail_request(request, fault.cause, message)
-
-    def log(
-        self, action: str, request: Request, fault: Fault, level: int = logging.WARNING
-    ) -> str:
-        message = fault.explain(request, self.config)
-        if isinstance(request, OwnRequest):
-            request.faults.append((fault, message))
-            return message
-        # %r, because a client can choose part of its request id.
-        logger.log(level, "%s request %r. %s", action, request.request_id, message)
-        return message

@@ -1,13 +1,15 @@
 """Puts the watch into the runner's samplers, and zeroes poisoned blocks."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING
 
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 
-from platform_plugins.guards.base import Mail, WorkerPart
+from platform_plugins.guards.base import Messages, WorkerPart
 from platform_plugins.guards.sentinel import sampler as watched
 from platform_plugins.guards.sentinel.scheduler import DummyWeights, Scrub
 from platform_plugins.host import host
@@ -16,12 +18,15 @@ from platform_plugins.kernels.upload import upload
 from platform_plugins.log import get_logger
 from platform_plugins.mixing import mix_into
 
+if TYPE_CHECKING:
+    from vllm.v1.core.sched.output import SchedulerOutput
+
 logger = get_logger(__name__)
 
 
 class SentinelWorker(WorkerPart):
     def loaded(self) -> None:
-        runner, sampler = self.owner, self.owner.sampler
+        runner, sampler = self.runner, self.runner.sampler
         sharded = runner.batch_sharder is not None
         watch = watched.RowWatch(self.options.enforcing, sharded, host().row_scan())
         self._watch, watch.flat = watch, runner.load_config.load_format != "dummy"
@@ -44,25 +49,25 @@ class SentinelWorker(WorkerPart):
 
     def cache_allocated(self) -> None:
         # Later would be too late: an extensible cache shrinks, and some views do not.
-        if self.owner.kv_block_zeroer is None:
+        if self.runner.kv_block_zeroer is None:
             try:
-                self.owner._init_kv_zero_meta()
+                self.runner._init_kv_zero_meta()
             except Exception:
                 logger.exception(
                     "The sentinel cannot zero the blocks of this KV cache."
                 )
 
     @contextmanager
-    def obeying(self, step: Any, orders: Mail) -> Iterator[None]:
+    def around_step(self, step: SchedulerOutput, orders: Messages) -> Iterator[None]:
         if scrub := orders.read(Scrub):
-            if self.owner.kv_block_zeroer is None:
+            if self.runner.kv_block_zeroer is None:
                 step.new_block_ids_to_zero = None
             for layer in self.config.compilation_config.static_forward_context.values():
                 for states in layer.kv_cache if isinstance(layer, MambaBase) else ():
                     zero_blocks(states, upload(scrub.block_ids, states.device))
         yield
 
-    def report(self, orders: Mail, findings: Mail) -> None:
+    def add_findings(self, orders: Messages, findings: Messages) -> None:
         if not self._watch.flat:
             findings.put(DummyWeights())
 

@@ -56,12 +56,12 @@ def patch_loading() -> None:
     from vllm.model_executor.models.gpt_oss import GptOssModel
 
     @patch(GptOssModel, "load_weights")
-    def _(stock: Stock, self: Any, weights: Weights) -> Any:
+    def load_our_experts_apart(stock: Stock, self: Any, weights: Weights) -> Any:
         ours: set[str] = set()
         return stock(self, _without_our_experts(self, weights, ours)) | ours
 
     @patch(ParallelLMHead, "__init__")
-    def _(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> None:
+    def give_quant_config(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> None:
         config = get_current_vllm_config().quant_config
         if config and config.get_name() == gguf.METHOD and len(args) == 2:
             kwargs.setdefault("quant_config", config)

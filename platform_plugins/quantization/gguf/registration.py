@@ -33,11 +33,13 @@ def register_gguf() -> None:
     patch(arg_utils.EngineArgs, "create_model_config")(_redirecting)
 
     @patch(arg_utils, "get_model_path")
-    def _(stock: Stock, model: Any, revision: str | None = None) -> Any:
+    def keep_gguf_names(stock: Stock, model: Any, revision: str | None = None) -> Any:
         return model if is_gguf(str(model)) else stock(model, revision)
 
     @patch(registry, "cached_resolve_tokenizer_args")
-    def _(stock: Stock, name: Any, *args: Any, **kwargs: Any) -> Any:
+    def convert_gguf_tokenizer(
+        stock: Stock, name: Any, *args: Any, **kwargs: Any
+    ) -> Any:
         if is_gguf(str(name)):  # as from `vllm bench serve`
             from platform_plugins.quantization.gguf.file import GgufFile
             from platform_plugins.quantization.gguf.folders import tokenizer_folder

@@ -55,7 +55,7 @@ def build(config):
     from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 
     from platform_plugins.guards.audit.remedies import remedies
-    from platform_plugins.guards.tracing import find_layers
+    from platform_plugins.guards.shared.tracing import find_layers
     from platform_plugins.quantization import registration
 
     init_worker_distributed_environment(

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import torch
 
-from platform_plugins.guards.headroom.structure import Plan, Role, Structure, Value
-from platform_plugins.guards.tracing import TOO_LARGE, Call, Kind
+from platform_plugins.guards.shared.sites import Plan, Role, Structure, Value
+from platform_plugins.guards.shared.tracing import TOO_LARGE, Call, Kind
 
 
 @dataclass(frozen=True)

@@ -15,12 +15,13 @@ from platform_plugins.guards.headroom import (
     obstacles,
     planning,
 )
-from platform_plugins.guards.headroom.peaks import Peak, first_bad, merge, profile
-from platform_plugins.guards.headroom.planning import NoHeadroom
 from platform_plugins.guards.headroom.rescaling import LinearRescaler, rescalers
-from platform_plugins.guards.headroom.structure import STREAM, Plan, read_structure
-from platform_plugins.guards.held_model import HeldModel, gather
-from platform_plugins.guards.tracing import Call
+from platform_plugins.guards.headroom.structure import read_structure
+from platform_plugins.guards.shared.held_model import HeldModel, gather
+from platform_plugins.guards.shared.peaks import Peak, first_bad, merge, profile
+from platform_plugins.guards.shared.sites import STREAM, Plan
+from platform_plugins.guards.shared.tracing import Call
+from platform_plugins.guards.shared.widener import NoHeadroom
 from platform_plugins.log import get_logger
 from platform_plugins.spelling import suggest
 
@@ -40,7 +41,7 @@ class Run:
     hidden_states: torch.Tensor | None
 
 
-class Headroom:
+class RescaledModel:
     def __init__(
         self,
         model: HeldModel,
@@ -52,7 +53,7 @@ class Headroom:
         self.plan: Plan = {}
         self.highest: Peak | None = None
         """Of the calibration input, once a plan is in effect."""
-        self.baked: list[object] = []
+        self.constants: list[object] = []
         """What compiled code and captured graphs hold of the plan."""
         calls, hidden_states = calibration.record_pass(self._model, tokens)
         if gemma4.is_gemma4(config.model_config.hf_text_config.model_type):
@@ -97,7 +98,7 @@ class Headroom:
 
     def apply(self, plan: Plan) -> None:
         self.plan = plan
-        self.baked = [rescaler.apply(plan) for rescaler in self._rescalers]
+        self.constants = [rescaler.apply(plan) for rescaler in self._rescalers]
 
     def fold(self) -> None:
         try:

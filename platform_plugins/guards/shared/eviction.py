@@ -5,6 +5,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from vllm.v1.core.kv_cache_manager import KVCacheManager
+from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request
 
 
@@ -36,6 +37,13 @@ class Scrubber:
         self._manager = manager
         self._dirty: set[int] = set()
         self._followed: WeakKeyDictionary[Request, set[int]] = WeakKeyDictionary()
+
+    @staticmethod
+    def of(scheduler: Scheduler) -> "Scrubber":
+        """The one that all of this scheduler's guards use."""
+        if not hasattr(scheduler, "block_scrubber"):
+            scheduler.block_scrubber = Scrubber(scheduler.kv_cache_manager)
+        return scheduler.block_scrubber
 
     def evict(self, request: Request) -> int:
         """Returns how many blocks."""

@@ -1,13 +1,23 @@
-"""The sentinel's verdict on a flagged row, and the words that the client gets."""
+"""Why a request's numbers failed, and what its client and the log are told."""
 
+from __future__ import annotations
+
+import logging
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vllm.config import VllmConfig
+from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request
 
-from platform_plugins.guards import advice
+from platform_plugins.guards.shared import advice
 from platform_plugins.kernels.row_scan import RowState, unpack_flag
+from platform_plugins.log import get_logger
+
+if TYPE_CHECKING:
+    from vllm.sampling_params import SamplingParams
+
+logger = get_logger(__name__)
 
 _SYMPTOMS = {
     RowState.NAN: "non-finite (NaN)",
@@ -59,7 +69,7 @@ class Fault:
     diagnosis: Diagnosis | None = None
 
     @classmethod
-    def from_flag(cls, flag: int) -> "Fault":
+    def from_flag(cls, flag: int) -> Fault:
         from_model, after_parameters = unpack_flag(flag)
         if from_model is RowState.HEALTHY:
             return cls(after_parameters, model_at_fault=False)
@@ -117,13 +127,37 @@ class OwnRequest(Request):
         self.faults: list[tuple[Fault, str]] = []
 
 
+def fail_request(scheduler: Scheduler, request: Request, fault: Fault) -> None:
+    level = logging.ERROR if fault.model_at_fault else logging.WARNING
+    config = scheduler.vllm_config
+    message = log_fault("The sentinel fails", request, fault, config, level)
+    scheduler.fail_request(request, fault.cause, message)
+
+
+def log_fault(
+    action: str,
+    request: Request,
+    fault: Fault,
+    config: VllmConfig,
+    level: int = logging.WARNING,
+) -> str:
+    """Returns the message for its client."""
+    message = fault.explain(request, config)
+    if isinstance(request, OwnRequest):
+        request.faults.append((fault, message))
+    else:
+        # %r, because a client can choose part of its request id.
+        logger.log(level, "%s request %r. %s", action, request.request_id, message)
+    return message
+
+
 def _own_values(request: Request) -> str | None:
     if request.lora_request is not None:
         return f"adapter {request.lora_request.lora_name!r}"
     return None if request.prompt_embeds is None else "prompt_embeds"
 
 
-def parameters_in_use(sampling_params: Any) -> list[str]:
+def parameters_in_use(sampling_params: SamplingParams) -> list[str]:
     return [
         name
         for name, neutral in _NEUTRAL_PARAMETERS.items()

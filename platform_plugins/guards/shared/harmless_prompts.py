@@ -1,13 +1,18 @@
 """Asks the engine a harmless prompt of our own."""
 
+from __future__ import annotations
+
 import uuid
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from vllm import PoolingParams, SamplingParams
 from vllm.exceptions import GenerationError
 
-from platform_plugins.guards.advice import DAMAGED_WEIGHTS
+from platform_plugins.guards.shared.advice import DAMAGED_WEIGHTS
+
+if TYPE_CHECKING:
+    from vllm.v1.engine.async_llm import AsyncLLM
 
 # Two, with nothing in common: neither a rare word nor a passing fault costs a replica.
 _PROMPTS = ({"prompt": "The river rose."}, {"prompt": "2+2=4"})
@@ -22,7 +27,7 @@ class ModelFault(GenerationError):
     """In this process. The metrics would tell too, but they can be turned off."""
 
 
-async def why_unable(engine: Any) -> str | None:
+async def why_unable(engine: AsyncLLM) -> str | None:
     tasks = await engine.get_supported_tasks()
     if (task := next((t for t in _TEXT_TASKS if t in tasks), None)) is None:
         return None
@@ -41,7 +46,7 @@ async def why_unable(engine: Any) -> str | None:
     return None if vectors else failures[0]
 
 
-async def _ask(engine: Any, task: str, prompt: dict[str, Any]) -> Any:
+async def _ask(engine: AsyncLLM, task: str, prompt: dict[str, Any]) -> Any:
     name = f"health-canary-{uuid.uuid4().hex}"
     # The salt keeps it from a cached prefix, and from recovery's memory of failures.
     prompt = {**prompt, "cache_salt": name}

@@ -17,8 +17,8 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     VocabParallelEmbedding,
 )
 
-from platform_plugins.guards.held_model import language_model
-from platform_plugins.guards.tracing import epsilon_name
+from platform_plugins.guards.shared.held_model import language_model
+from platform_plugins.guards.shared.tracing import epsilon_name
 
 _MARKED = re.compile(r"(w13_|w2_)?(weight|qweight|weight_packed|scales|qzeros|bias)")
 _MARKERS = {
@@ -40,7 +40,7 @@ class Unfilled:
     """Which of a fused layer's shards, or which expert."""
 
 
-class Canary:
+class Marker:
     """A marker in the first element of each of a parameter's shards."""
 
     def __init__(self, name: str, module: Any, leaf: str, in_encoder: bool) -> None:
@@ -66,9 +66,9 @@ class Canary:
         return [Unfilled(self._name, self._leaf, shard) for shard in shards]
 
 
-def plant(model: torch.nn.Module, is_whole: bool, with_head: bool) -> list[Canary]:
+def plant(model: torch.nn.Module, is_whole: bool, with_head: bool) -> list[Marker]:
     """Unless `is_whole`, only in the blocks' projections."""
-    canaries, seen = [], set()
+    markers, seen = [], set()
     language = set(language_model(model).modules())
     for name, module in _required_modules(model, with_head):
         if not (is_whole or isinstance(module, LinearBase | RoutedExperts)):
@@ -79,16 +79,16 @@ def plant(model: torch.nn.Module, is_whole: bool, with_head: bool) -> list[Canar
             is_needed = markable and not _is_optional(module, leaf)
             if is_needed and is_real and id(parameter) not in seen:
                 seen.add(id(parameter))  # a tied head is its embedding
-                canaries.append(Canary(name, module, leaf, module not in language))
-    return canaries
+                markers.append(Marker(name, module, leaf, module not in language))
+    return markers
 
 
-def collect(planted: list[Canary]) -> list[Unfilled]:
-    found = {canary: canary.collect() for canary in planted}
+def collect(planted: list[Marker]) -> list[Unfilled]:
+    found = {marker: marker.collect() for marker in planted}
     # A checkpoint that is served for its text may have no encoders at all.
     has_encoders = any(c.in_encoder and not shards for c, shards in found.items())
     wanted = (c for c in planted if has_encoders or not c.in_encoder)
-    return [shard for canary in wanted for shard in found[canary]]
+    return [shard for marker in wanted for shard in found[marker]]
 
 
 def _required_modules(

@@ -1,6 +1,6 @@
 """Makes the reason why an engine did not start the last thing in the log.
 
-vLLM's own last words are "See root cause above", a hundred lines further up.
+vLLM's own last line is "See root cause above", a hundred lines further up.
 """
 
 import json
@@ -15,7 +15,7 @@ from typing import Any
 from platform_plugins.mixing import Stock, patch
 
 # Not one of vLLM's variables, which are part of its compile cache key.
-_FILE = "PLATFORM_PLUGINS_LAST_WORDS"
+_FILE = "PLATFORM_PLUGINS_STARTUP_ERROR_FILE"
 
 
 class StartupError(RuntimeError):
@@ -25,14 +25,14 @@ class StartupError(RuntimeError):
         """JSON, which reaches the front end with the message."""
 
 
-def pass_on() -> None:
+def raise_recorded_errors() -> None:
     from vllm.v1.engine import utils
 
-    name = f"vllm-last-words-{uuid.uuid4().hex}"
+    name = f"vllm-startup-error-{uuid.uuid4().hex}"
     path = Path(os.environ.setdefault(_FILE, os.path.join(tempfile.gettempdir(), name)))
 
     @patch(utils, "wait_for_engine_startup")
-    def _(stock: Stock, *args: Any, **kwargs: Any) -> Any:
+    def raise_the_cause(stock: Stock, *args: Any, **kwargs: Any) -> Any:
         try:
             return stock(*args, **kwargs)
         except RuntimeError:
@@ -46,14 +46,14 @@ def pass_on() -> None:
 
 
 @contextmanager
-def keeping_last_words() -> Iterator[None]:
+def recording_startup_error() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        # The first rank's stay. Either way, the error itself goes on to the log.
-        words: list[Any] = [f"{type(error).__name__}: {error}", None]
+        # The first rank's record stays. Either way, the error goes on to the log.
+        record: list[Any] = [f"{type(error).__name__}: {error}", None]
         if isinstance(error, StartupError):
-            words = [str(error), error.details]
+            record = [str(error), error.details]
         with suppress(OSError), open(os.environ.get(_FILE, ""), "x") as file:
-            json.dump(words, file)
+            json.dump(record, file)
         raise

@@ -3,11 +3,13 @@
 All ranks make each call together.
 """
 
+from __future__ import annotations
+
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from vllm.config import set_current_vllm_config
@@ -18,9 +20,12 @@ from vllm.sequence import IntermediateTensors
 from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
-from platform_plugins.guards.step_cache import StepCache
-from platform_plugins.guards.tracing import Layer, find_layers
+from platform_plugins.guards.shared.step_cache import StepCache
+from platform_plugins.guards.shared.tracing import Layer, find_layers
 from platform_plugins.mixing import replaced
+
+if TYPE_CHECKING:
+    from vllm.distributed import GroupCoordinator
 
 T = TypeVar("T")
 # The largest activations come at the first token and at delimiters. Whatever this
@@ -44,7 +49,7 @@ class HeldModel:
         self.step_cache = StepCache(runner)
 
     @staticmethod
-    def of(runner: GPUModelRunner) -> "HeldModel":
+    def of(runner: GPUModelRunner) -> HeldModel:
         return vars(runner).setdefault("held_model", HeldModel(runner))
 
     @cached_property
@@ -138,7 +143,7 @@ def agree(verdict: bool) -> bool:
     return all(_gather(get_tp_group(), verdict))
 
 
-def _gather(group: Any, item: T) -> list[T]:
+def _gather(group: GroupCoordinator, item: T) -> list[T]:
     items = [item] * group.world_size
     if group.world_size > 1:
         torch.distributed.all_gather_object(items, item, group=group.cpu_group)

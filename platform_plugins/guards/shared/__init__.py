@@ -1,0 +1,1 @@
+"""What two or more guards need. No guard imports another."""
