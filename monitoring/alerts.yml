@@ -17,7 +17,7 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: The {{ $labels.guard }} guard of {{ $labels.model_name }} is off. Its start-up line says why.
+          summary: The {{ $labels.guard }} guard of {{ $labels.model_name }} is off. The log says why.
 
       - alert: VllmGuardKeepsRecovering
         expr: increase(vllm:guard_recomputations_total[10m]) > 5

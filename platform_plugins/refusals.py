@@ -1,4 +1,4 @@
-"""Refusals by code that has no configuration at hand to read our options from.
+"""Refusals, also by code that has no configuration at hand to read our options from.
 
 Only with the guards on do we refuse what vLLM alone would accept.
 """
@@ -9,6 +9,10 @@ from platform_plugins.options import Options
 logger = get_logger(__name__)
 
 _mode = "off"
+
+
+class Refusal(Exception):
+    """Raised on purpose. From a guard's hook, any other exception is a mistake."""
 
 
 def follow(options: Options) -> None:

@@ -1,6 +1,9 @@
 """A guard is a few parts, each of which lives in one of vLLM's processes.
 
-Every hook does nothing unless a part overrides it. Declaring a guard imports no vLLM.
+Every hook does nothing unless a part overrides it. A hook refuses by raising a
+`Refusal`, or one of vLLM's errors for clients. Anything else turns its guard off.
+
+Declaring a guard imports no vLLM.
 """
 
 from __future__ import annotations
@@ -15,8 +18,9 @@ if TYPE_CHECKING:
     from vllm.config import VllmConfig
     from vllm.v1.core.sched.output import SchedulerOutput
     from vllm.v1.core.sched.scheduler import Scheduler
-    from vllm.v1.engine import EngineCoreRequest
+    from vllm.v1.engine import EngineCoreOutputs, EngineCoreRequest
     from vllm.v1.engine.async_llm import AsyncLLM
+    from vllm.v1.engine.core import EngineCore
     from vllm.v1.engine.input_processor import InputProcessor
     from vllm.v1.outputs import ModelRunnerOutput
     from vllm.v1.request import Request
@@ -96,6 +100,9 @@ class Part:
         self.config = dispatcher.config
         self.options = dispatcher.options
 
+    def turn_off(self) -> None:
+        """After a hook has failed: lets go of vLLM. No hook is called again."""
+
 
 class ApiPart(Part):
     """Where requests come in: in the API server, or the `LLM` class."""
@@ -129,6 +136,12 @@ class SchedulerPart(Part):
         super().__init__(dispatcher)
         self.scheduler = scheduler
 
+    def before_serving(self, engine: EngineCore) -> None:
+        """The engine can step, and has no client yet. Raises to stop its start-up."""
+
+    def before_worker_call(self, method: object) -> None:
+        """Of `collective_rpc`."""
+
     def runs_uncompiled(self) -> bool:
         """Whether the next step may. It then gets fewer tokens, to fit in memory."""
         return False
@@ -138,6 +151,9 @@ class SchedulerPart(Part):
 
     def inspect_output(self, output: ModelRunnerOutput, orders: Messages) -> None:
         """Before vLLM, a grammar or a client sees it."""
+
+    def take_own_outputs(self, outputs: EngineCoreOutputs) -> None:
+        """Of requests that a guard has added."""
 
     def take_over(self, request: Request, fault: Fault, orders: Messages) -> bool:
         """Whether it will answer or fail a request whose numbers the model spoilt."""
@@ -170,6 +186,16 @@ class WorkerPart(Part):
     def __init__(self, dispatcher: Dispatcher, runner: GPUModelRunner) -> None:
         super().__init__(dispatcher)
         self.runner = runner
+
+    @property
+    def has_changed_model(self) -> bool:
+        """Then its weights cannot be replaced or saved without this part."""
+        return False
+
+    @property
+    def is_model_half_changed(self) -> bool:
+        """Then a hook that fails stops the server."""
+        return False
 
     def around_load(self) -> AbstractContextManager[Any]:
         return nullcontext()

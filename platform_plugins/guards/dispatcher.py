@@ -1,23 +1,30 @@
-"""Calls every hook of the guards' parts in one process, and knows which are off."""
+"""Calls every hook of the guards' parts in one process, and knows which are off.
+
+Our bugs cost a guard, and not the server: a hook that fails turns its guard off.
+"""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from platform_plugins import reliance
 from platform_plugins.guards import GUARDS
-from platform_plugins.guards.base import Guard, Metric, SetupPart
+from platform_plugins.guards.base import Guard, Metric, Part, SetupPart
 from platform_plugins.guards.shared.clock import Clock
+from platform_plugins.log import get_logger
 from platform_plugins.options import Options, options_of
+from platform_plugins.refusals import Refusal
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
     from vllm.v1.request import Request
+
+logger = get_logger(__name__)
 
 T = TypeVar("T")
 ROLES = ("api", "scheduler", "worker")
@@ -42,30 +49,86 @@ class Dispatcher:
         # Only a worker may import every role's modules, so it decides in the end.
         importable_roles = ROLES[: ROLES.index(role) + 1]
         self.off = why_off(self.options, obstacles, importable_roles)
+        self.failures: dict[str, str] = {}
+        """Why, for each guard that has failed. It runs on until `turn_off`."""
         self.parts: dict[str, Any] = {}
         for guard in GUARDS:
             if guard.name not in self.off and (path := getattr(guard, role)):
-                self.parts[guard.name] = resolve_name(path)(self, owner)
+                with self._catching(guard.name, "__init__"):
+                    self.parts[guard.name] = resolve_name(path)(self, owner)
 
-    def call(self, hook: Callable[..., T], *args: object) -> list[T]:
-        """Each part's result."""
-        return [getattr(part, hook.__name__)(*args) for part in self.parts.values()]
+    def call(self, hook: Callable[..., T], *args: object) -> list[T | None]:
+        """Each part's result, or None for one that fails."""
+        return [self.call_part(name, hook, *args) for name in list(self.parts)]
 
     def any_says_yes(self, hook: Callable[..., bool], *args: object) -> bool:
         """The parts after the first that does are not asked."""
-        return any(getattr(part, hook.__name__)(*args) for part in self.parts.values())
+        return any(self.call_part(name, hook, *args) for name in list(self.parts))
+
+    def call_part(self, name: str, hook: Callable[..., T], *args: object) -> T | None:
+        if (part := self.parts.get(name)) is None:
+            return None
+        try:  # `_catching` would cost every step several microseconds more
+            return getattr(part, hook.__name__)(*args)
+        except Exception as error:
+            if _is_deliberate(error):
+                raise
+            self._note_failure(name, hook.__name__, error)
+            return None
 
     async def call_async(self, hook: Callable[..., Any], *args: object) -> None:
-        for part in self.parts.values():
-            await getattr(part, hook.__name__)(*args)
+        for name, part in list(self.parts.items()):
+            with self._catching(name, hook.__name__):
+                await getattr(part, hook.__name__)(*args)
 
+    @contextmanager
     def enter(
         self, hook: Callable[..., AbstractContextManager[Any]], *args: object
-    ) -> ExitStack:
+    ) -> Iterator[None]:
+        """An exception from the body is not a guard's, and passes."""
         with ExitStack() as stack:
-            for part in self.parts.values():
-                stack.enter_context(getattr(part, hook.__name__)(*args))
-            return stack.pop_all()
+            for name in list(self.parts):
+                stack.enter_context(self._enter_part(name, hook.__name__, *args))
+            yield
+
+    def turn_off(self, reasons: Mapping[str, str]) -> None:
+        """These guards, and those that need them."""
+        if not reasons:
+            return
+        self.off = why_off(self.options, {**self.off, **reasons})
+        for guard in reversed(GUARDS):  # a later one may still use an earlier
+            if reasons.keys() & {guard.name, *guard.needs}:
+                self.call_part(guard.name, Part.turn_off)
+                self.parts.pop(guard.name, None)
+                self.failures.pop(guard.name, None)
+
+    @contextmanager
+    def _enter_part(self, name: str, hook: str, *args: object) -> Iterator[None]:
+        with ExitStack() as stack:
+            with self._catching(name, hook):
+                stack.enter_context(getattr(self.parts[name], hook)(*args))
+            yield
+            with self._catching(name, hook):
+                stack.close()
+
+    @contextmanager
+    def _catching(self, name: str, hook: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if _is_deliberate(error):
+                raise
+            self._note_failure(name, hook, error)
+
+    def _note_failure(self, name: str, hook: str, error: Exception) -> None:
+        if name not in self.failures:
+            self.failures[name] = f"its {hook} raised {type(error).__name__}"
+            logger.error(
+                "The %s guard failed in %s, and is turned off. That is a bug in "
+                "vllm-platform-plugins.",
+                *(name, hook),
+                exc_info=error,
+            )
 
     def find(self, interface: Callable[..., T]) -> T | None:
         """The part that implements a class of `guards.shared`, if its guard is on."""
@@ -91,6 +154,12 @@ class Dispatcher:
     def take_counts(self) -> Counter[str]:
         counts, self.counts = self.counts, Counter()
         return counts
+
+
+def _is_deliberate(error: Exception) -> bool:
+    from vllm.exceptions import GracefulHTTPError, VLLMClientError
+
+    return isinstance(error, Refusal | VLLMClientError | GracefulHTTPError)
 
 
 @cache

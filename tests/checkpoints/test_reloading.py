@@ -4,6 +4,7 @@ import pytest
 import requests
 import torch
 
+from tests.guards.test_audit import wait_for
 from tests.support import overflows
 from tests.support.machines import SMALL, full, on
 from tests.support.models import damaged, random_prompt
@@ -91,6 +92,7 @@ class TestPreflightAgain:
         load(server, server.model)
         assert "Preflight restores model.layers.0.self_attn.rotary_emb" in server.log
         check(server, server.model)
+        wait_for(lambda: server.metric("vllm:guard_preflight_findings_total"), 10)
 
 
 @full

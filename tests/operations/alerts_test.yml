@@ -105,7 +105,7 @@ tests:
         exp_alerts:
           - exp_labels: {model_name: m, guard: sentinel, severity: warning}
             exp_annotations:
-              summary: The sentinel guard of m is off. Its start-up line says why.
+              summary: The sentinel guard of m is off. The log says why.
   - interval: 1m
     input_series:
       - series: 'vllm:guard_audit_disagreements_total{model_name="m"}'

@@ -26,6 +26,9 @@ class Probe(Faults):
     def probe_options(self):
         return options_of(self.vllm_config).model_dump(mode="json")
 
+    def probe_guards_running(self):
+        return list(self.guards.parts)
+
     def probe_threads(self):
         return torch.get_num_threads()
 

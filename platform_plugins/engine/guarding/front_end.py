@@ -41,9 +41,20 @@ def guard_front_end(processor: InputProcessor) -> GuardedInputProcessor:
     return mix_into(processor, GuardedInputProcessor)
 
 
+class _FrontEndDispatcher(Dispatcher):
+    """Only its own part goes off: no client's input may turn off one in the engine."""
+
+    def _note_failure(self, name: str, hook: str, error: Exception) -> None:
+        is_new = name not in self.failures
+        super()._note_failure(name, hook, error)
+        if is_new:  # or it is `turn_off` itself that has failed
+            self.turn_off({name: self.failures[name]})
+            reliance.start("metrics", f"{__package__}.metrics:show_as_off", name)
+
+
 class GuardedInputProcessor(Mixin):
     def start_guards(self) -> None:
-        self.guards = Dispatcher("api", self.vllm_config, self)
+        self.guards = _FrontEndDispatcher("api", self.vllm_config, self)
 
     def process_inputs(
         self,

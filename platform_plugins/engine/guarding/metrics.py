@@ -22,9 +22,21 @@ from platform_plugins.options import options_of
 if TYPE_CHECKING:
     from vllm.v1.metrics.stats import IterationStats, SchedulerStats
 
+_gauges: dict[tuple[int, str], prometheus_client.Gauge] = {}
+"""By engine and key."""
+_off_here: set[str] = set()
+
 
 def counters() -> list[Metric]:
     return [FAILED, *(metric for guard in GUARDS for metric in guard.metrics)]
+
+
+def show_as_off(guard: str) -> None:
+    """Its part in this front end has failed, which no engine knows."""
+    _off_here.add(ENABLED.key(guard))
+    for (_, key), gauge in _gauges.items():
+        if key in _off_here:
+            gauge.set(0)
 
 
 def add_to_vllms_metrics() -> None:
@@ -61,14 +73,18 @@ class GuardStatLogger(AggregateStatLoggerBase):
                     self._series[engine, metric.key(cause)] = counter.labels(*values)
         labels = ["model_name", "engine", "guard", "mode", "version"]
         gauge = prometheus_client.Gauge(
-            ENABLED.name, ENABLED.documentation, labels, multiprocess_mode="max"
+            ENABLED.name, ENABLED.documentation, labels, multiprocess_mode="mostrecent"
         )
         mode = options_of(vllm_config).guards
-        # A guard counts as off until the workers say otherwise, which they do once.
+        _gauges.clear()
         for engine, guard in product(engine_indexes, GUARDS):
             series = gauge.labels(model_name, engine, guard.name, mode, __version__)
-            if not (guard.api and reliance.broken("api")):  # which no worker knows
-                self._series[engine, ENABLED.key(guard.name)] = series
+            _gauges[engine, ENABLED.key(guard.name)] = series
+            if guard.api and reliance.broken("api"):
+                _off_here.add(ENABLED.key(guard.name))
+            # It counts as off until the engine tells the first front end otherwise.
+            if vllm_config.parallel_config._api_process_rank <= 0:
+                series.set(0)
 
     def record(
         self,
@@ -83,6 +99,8 @@ class GuardStatLogger(AggregateStatLoggerBase):
         for key in [key for key in counts if key.startswith("vllm:guard_")]:
             if series := self._series.get((engine_idx, key)):
                 series.inc(counts[key])
+            elif gauge := _gauges.get((engine_idx, key)):
+                gauge.set(0 if key in _off_here else counts[key])
             del counts[key]
 
     def log_engine_initialized(self) -> None:

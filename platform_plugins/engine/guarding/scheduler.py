@@ -29,17 +29,26 @@ MODULE = "vllm.v1.core.sched.scheduler"
 ORDERS = "platform_plugins_orders"
 # The code of the error for a request whose numbers the model spoilt.
 MODEL_FAULT = "non_finite_logits"
+# A worker's counts and failures wait this long on an engine that is never idle.
+_SECONDS_BETWEEN_ROUTINE_REPORTS = 30.0
 
 
+@dataclass(frozen=True)
 class Reporting:
     """An order: this step has no tokens, and its output has `findings`."""
+
+    failures: dict[str, str]
+    """Why, for each guard that has failed in the scheduler."""
+    is_routine: bool
+    """No guard has asked for it, so it has only a `Status`."""
 
 
 @dataclass(frozen=True)
 class Status:
     """A finding in every report."""
 
-    guards_on: list[str]
+    off: dict[str, str]
+    """Why, for each guard that is."""
     counts: Counter[str]
 
 
@@ -51,6 +60,10 @@ class GuardedScheduler(Mixin):
         # Before any token, the workers say which guards are on.
         self._lacks_status = self.guards.options.guards != "off"
         self._awaits_report = False
+        self._first_unreported_step: float | None = None
+        self._gauges: dict[str, bool] = {}
+        if self.guards.parts:
+            reliance.start("engine", f"{__package__}.core:call_guards_from_engine")
 
     def has_requests(self) -> bool:
         return super().has_requests() or self._wants_report()
@@ -58,13 +71,17 @@ class GuardedScheduler(Mixin):
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
         self.guards.clock.steps += 1
         orders = Messages()
-        if self._wants_report():
-            self._awaits_report = True
-            orders.put(Reporting())
+        is_wanted = self._wants_report()
+        if is_wanted:
             self.guards.call(SchedulerPart.add_report_orders, orders)
+        if is_wanted or self._is_routine_report_due():
+            self._awaits_report, self._first_unreported_step = True, None
+            orders.put(Reporting(dict(self.guards.failures), is_routine=not is_wanted))
         # A cure can outdate the cache, so no token may follow it before its report.
         with self._paused() if self._awaits_report else self._limited():
             step = super().schedule(*args, **kwargs)
+        if step.total_num_scheduled_tokens and self._first_unreported_step is None:
+            self._first_unreported_step = self.guards.clock.now()
         self.guards.call(SchedulerPart.add_orders, step, orders)
         if orders:
             setattr(step, ORDERS, orders)
@@ -123,22 +140,41 @@ class GuardedScheduler(Mixin):
     def _wants_report(self) -> bool:
         if self._awaits_report:
             return False
-        return self._lacks_status or self.guards.any_says_yes(
-            SchedulerPart.wants_report
-        )
+        # Where each rank schedules, one rank's failure must wait for a routine report.
+        if self.guards.failures and not self.guards.clock.counts_steps:
+            return True
+        if self._lacks_status:
+            return True
+        return self.guards.any_says_yes(SchedulerPart.wants_report)
+
+    def _is_routine_report_due(self) -> bool:
+        if self._awaits_report or self._first_unreported_step is None:
+            return False
+        if self.guards.options.guards == "off":
+            return False
+        if not self.requests:  # vLLM runs this empty step anyway, to free their slots
+            return True
+        waited = self.guards.clock.now() - self._first_unreported_step
+        return waited > _SECONDS_BETWEEN_ROUTINE_REPORTS
 
     def _take_report(self, orders: Messages, findings: Messages) -> None:
-        parts = self.guards.parts
-        alone = [g.name for g in GUARDS if g.name in parts and not g.worker]
-        status = findings.read(Status) or Status(alone, Counter())  # no guarded worker
+        reporting: Reporting = orders[Reporting]
+        status = findings.read(Status) or self._status_without_workers(reporting)
         self.guards.counts.update(status.counts)
-        if self._lacks_status:
-            for name in status.guards_on:
-                self.guards.count(ENABLED, name)
-        for name in parts.keys() - status.guards_on:
-            del parts[name]
+        running = self.guards.parts.keys() | self.guards.failures.keys()
+        self.guards.turn_off({n: why for n, why in status.off.items() if n in running})
+        for guard in GUARDS:
+            is_on = guard.name not in status.off
+            if self._gauges.get(guard.name) != is_on:
+                self._gauges[guard.name] = is_on
+                self.guards.counts[ENABLED.key(guard.name)] = int(is_on)
         self._lacks_status = self._awaits_report = False
-        self.guards.call(SchedulerPart.take_report, orders, findings)
+        if not reporting.is_routine:
+            self.guards.call(SchedulerPart.take_report, orders, findings)
+
+    def _status_without_workers(self, reporting: Reporting) -> Status:
+        off = {g.name: "the workers are not guarded" for g in GUARDS if g.worker}
+        return Status(off | self.guards.off | reporting.failures, Counter())
 
     def _limited(self) -> AbstractContextManager[None]:
         """vLLM leaves memory for a compiled step, and an uncompiled one takes more."""

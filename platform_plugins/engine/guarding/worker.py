@@ -18,6 +18,7 @@ from platform_plugins.engine.guarding.scheduler import (
     Reporting,
     Status,
 )
+from platform_plugins.engine.guarding.worker_dispatcher import WorkerDispatcher
 from platform_plugins.envs import key_compiled_code
 from platform_plugins.guards import GUARDS
 from platform_plugins.guards.base import Messages, WorkerPart
@@ -55,8 +56,8 @@ def guard_worker(worker: Worker) -> None:
     obstacles = {
         g.name: lacks[role] for g in GUARDS for role in lacks if getattr(g, role)
     }
-    worker.guards = Dispatcher(
-        "worker", config, runner, host().obstacles(config) | obstacles
+    worker.guards = WorkerDispatcher(
+        config, runner, host().obstacles(config) | obstacles
     )
     key_compiled_code("OPTIONS", (__version__, worker.guards.options))
     if "worker" in lacks:
@@ -87,8 +88,13 @@ def _conclude(dispatcher: Dispatcher, should_log: bool) -> None:
         log("vllm-platform-plugins %s guards: %s.", __version__, states)
 
 
+def _before_weights_change(guards: WorkerDispatcher) -> None:
+    guards.call(WorkerPart.before_weights_change)
+    guards.check_weights_are_free()
+
+
 class GuardedWorker(Mixin):
-    guards: Dispatcher
+    guards: WorkerDispatcher
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         with recording_startup_error():
@@ -99,43 +105,49 @@ class GuardedWorker(Mixin):
         self.guards.call(WorkerPart.cache_allocated)
 
     def reload_weights(self, *args: Any, **kwargs: Any) -> None:
-        self.guards.call(WorkerPart.before_weights_change)
+        _before_weights_change(self.guards)
         super().reload_weights(*args, **kwargs)
         self.guards.call(WorkerPart.after_weights_change)
 
     def finish_weight_update(self, *args: Any, **kwargs: Any) -> Any:
-        self.guards.call(WorkerPart.before_weights_change)
+        _before_weights_change(self.guards)
         result = super().finish_weight_update(*args, **kwargs)
         self.guards.call(WorkerPart.after_weights_change)
         return result
 
     def start_weight_update(self, *args: Any, **kwargs: Any) -> Any:
-        self.guards.call(WorkerPart.before_weights_change)
+        _before_weights_change(self.guards)
         return super().start_weight_update(*args, **kwargs)
 
     def update_weights(self, *args: Any, **kwargs: Any) -> Any:
-        self.guards.call(WorkerPart.before_weights_change)
+        _before_weights_change(self.guards)
         return super().update_weights(*args, **kwargs)
 
     def sleep(self, *args: Any, **kwargs: Any) -> Any:
-        self.guards.call(WorkerPart.before_weights_change)
+        _before_weights_change(self.guards)
         return super().sleep(*args, **kwargs)
 
     def save_sharded_state(self, *args: Any, **kwargs: Any) -> Any:
         self.guards.call(WorkerPart.before_saving)
+        self.guards.check_weights_are_free()
         return super().save_sharded_state(*args, **kwargs)
 
     def save_tensorized_model(self, *args: Any, **kwargs: Any) -> Any:
         self.guards.call(WorkerPart.before_saving)
+        self.guards.check_weights_are_free()
         return super().save_tensorized_model(*args, **kwargs)
 
     def add_lora(self, lora_request: LoRARequest) -> bool:
-        with self.guards.enter(WorkerPart.around_add_lora):
-            return bool(super().add_lora(lora_request))
+        try:
+            with self.guards.enter(WorkerPart.around_add_lora):
+                return bool(super().add_lora(lora_request))
+        finally:  # or ranks whose hook did not fail would wait for this one
+            self.guards.turn_off_failed()
 
     def execute_model(
         self, scheduler_output: SchedulerOutput, *args: Any, **kwargs: Any
     ) -> Any:
+        self.guards.check_can_serve()
         self.guards.call(WorkerPart.before_step, scheduler_output)
         return super().execute_model(scheduler_output, *args, **kwargs)
 
@@ -146,19 +158,19 @@ class ReportingOutput(ModelRunnerOutput):
 
 
 class GuardedRunner(Mixin):
-    guards: Dispatcher
+    guards: WorkerDispatcher
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         with self.guards.enter(WorkerPart.around_load):
             super().load_model(*args, **kwargs)
         host().report_sums(self.vllm_config, self.get_model())
         key_compiled_code("KERNELS", collect_layer_backends(self.get_model()))
-        self.guards.call(WorkerPart.loaded)
+        self.guards.call_together(WorkerPart.loaded)
         if self.guards.parts and hasattr(self.get_model(), "load_weights"):
             # Training loops call the model's own method, from a worker extension.
             @patch(self.get_model(), "load_weights")
             def announce_change(stock: Stock, *args: Any, **kwargs: Any) -> Any:
-                self.guards.call(WorkerPart.before_weights_change)
+                _before_weights_change(self.guards)
                 return stock(*args, **kwargs)
 
         _conclude(
@@ -172,14 +184,15 @@ class GuardedRunner(Mixin):
             return super().execute_model(scheduler_output, *args, **kwargs)
         with self.guards.enter(WorkerPart.around_step, scheduler_output, orders):
             output = super().execute_model(scheduler_output, *args, **kwargs)
-        if Reporting not in orders:
+        if (reporting := orders.read(Reporting)) is None:
             return output
         findings = Messages()
-        self.guards.call(WorkerPart.add_findings, orders, findings)
-        guards_on = [
-            guard.name for guard in GUARDS if guard.name not in self.guards.off
-        ]
-        findings.put(Status(guards_on, self.guards.take_counts()))
+        self.guards.failures |= reporting.failures
+        if reporting.is_routine:
+            self.guards.turn_off_failed()
+        else:
+            self.guards.call_together(WorkerPart.add_findings, orders, findings)
+        findings.put(Status(dict(self.guards.off), self.guards.take_counts()))
         output = output or EMPTY_MODEL_RUNNER_OUTPUT
         stock = {f.name: getattr(output, f.name) for f in fields(ModelRunnerOutput)}
         return ReportingOutput(**stock, findings=findings)

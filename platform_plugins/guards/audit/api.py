@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from vllm.exceptions import GracefulHTTPError
 from vllm.v1.engine.core_client import EngineCoreClient
 
-from platform_plugins.guards.audit.restarts import Refusal, Restart
+from platform_plugins.guards.audit.restarts import RefusalDetails, Restart
 from platform_plugins.guards.base import ApiPart
 from platform_plugins.guards.shared.startup_errors import StartupError
 from platform_plugins.log import get_logger
@@ -59,12 +59,12 @@ def _try_other_kernels() -> None:
         patch(EngineCoreClient, name)(start)
 
 
-def _refusal_in(error: Exception) -> Refusal | None:
+def _refusal_in(error: Exception) -> RefusalDetails | None:
     details = getattr(error, "details", None)
-    return Refusal.from_json(details) if details else None
+    return RefusalDetails.from_json(details) if details else None
 
 
-def _restart(launch: Stock, config: VllmConfig, refusal: Refusal) -> Any:
+def _restart(launch: Stock, config: VllmConfig, refusal: RefusalDetails) -> Any:
     Restart(refusal.evidence).tell(config)
     marginal = None
     for remedy in refusal.remedies:

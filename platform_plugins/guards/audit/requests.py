@@ -14,6 +14,7 @@ from vllm.v1.request import Request, RequestStatus
 
 from platform_plugins.checks.asks import Answer, Ask, Check, Generate, Score
 from platform_plugins.guards.audit.examination import Feature
+from platform_plugins.guards.base import SchedulerPart
 from platform_plugins.guards.shared.eviction import cached_ids, evict_cached
 from platform_plugins.guards.shared.fault import Fault, OwnRequest
 from platform_plugins.mixing import Mixin, Stock, mix_into, patch
@@ -188,7 +189,7 @@ class _HidingRequests(Mixin):
         if (ours := outputs.pop(_CLIENT, None)) is not None:
             if stats := ours.scheduler_stats:
                 outputs.setdefault(0, EngineCoreOutputs()).scheduler_stats = stats
-            client.take(ours)
+            self.guards.call(SchedulerPart.take_own_outputs, ours)
         while client.notices:
             notice = client.notices.pop(0)
             for index in range(self.vllm_config.parallel_config._api_process_count):

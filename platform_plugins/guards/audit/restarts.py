@@ -16,7 +16,7 @@ _RESTART = "platform_plugins_restart"
 
 
 @dataclass(frozen=True)
-class Refusal:
+class RefusalDetails:
     """It travels as the details of a `StartupError`."""
 
     symptom: str
@@ -28,7 +28,7 @@ class Refusal:
         return asdict(self)
 
     @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> Refusal:
+    def from_json(cls, fields: dict[str, Any]) -> RefusalDetails:
         evidence = None
         if found := fields["evidence"]:
             lengths, numbers = tuple(found["lengths"]), tuple(found["numbers"])

@@ -11,21 +11,20 @@ from weakref import WeakSet
 
 import psutil
 from vllm.v1.core.sched.interface import PauseState
-from vllm.v1.engine import EngineCoreOutput
+from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
 from vllm.v1.request import Request
 
 from platform_plugins.checks.agreement import ADDED, Standard, Trial
 from platform_plugins.checks.asks import Check, Score, Tokens
 from platform_plugins.guards.audit import AUDITED, DISAGREEMENTS, sampling
 from platform_plugins.guards.audit.engine import (
-    call_the_audit,
     step_until_idle,
     wake_after,
 )
 from platform_plugins.guards.audit.examination import Examination, Feature, Outcome
 from platform_plugins.guards.audit.remedies import Remedy
 from platform_plugins.guards.audit.requests import AuditRequest, Client
-from platform_plugins.guards.audit.restarts import Refusal, Restart
+from platform_plugins.guards.audit.restarts import RefusalDetails, Restart
 from platform_plugins.guards.base import NOTICE, Messages, SchedulerPart
 from platform_plugins.guards.shared.eviction import evict_cached
 from platform_plugins.guards.shared.startup_errors import StartupError
@@ -81,10 +80,9 @@ class AuditScheduler(SchedulerPart):
         self._restart = Restart.of(self.config)
         self._enforcing = self.options.enforcing and not self._restart.is_excused
         self._wants_report = self._is_serving = self._is_condemned = False
-        self._is_updating_weights = False
+        self._is_updating_weights = self._is_off = False
         self._outdated: WeakSet[Request] = WeakSet()
         self._examine_after = 0.0
-        call_the_audit()
 
     def before_serving(self, engine: EngineCore) -> None:
         if self.config.model_config.runner_type != "generate":
@@ -92,7 +90,7 @@ class AuditScheduler(SchedulerPart):
         self._engine, self._wants_report = engine, True
         self._client.hasher = engine.request_block_hasher
         step_until_idle(engine, lambda: False)
-        if "audit" not in self.dispatcher.parts:  # the workers have said so
+        if self._is_off:  # the workers have said so
             return
         if not self._restart.is_excused:
             self._examine_first()
@@ -111,6 +109,15 @@ class AuditScheduler(SchedulerPart):
         self._outdated.update(self.scheduler.requests.values())
         if method in ("start_weight_update", "finish_weight_update"):
             self._is_updating_weights = method == "start_weight_update"
+
+    def take_own_outputs(self, outputs: EngineCoreOutputs) -> None:
+        self._client.take(outputs)
+
+    def turn_off(self) -> None:
+        self._is_off = True
+        self._client.stop()
+        if self._is_condemned:  # nothing would lift that any more
+            self._send_notice(None)
 
     def wants_report(self) -> bool:
         return self._wants_report or self._is_due_again()
@@ -224,8 +231,11 @@ class AuditScheduler(SchedulerPart):
             logger.warning("The audit's start-up check passes.")
         if self._enforcing:
             self._is_condemned = bool(cause)
-            name = f"{self.config.parallel_config.data_parallel_index}-{NOTICE}"
-            self._client.notices.append(EngineCoreOutput(name, [], stop_reason=cause))
+            self._send_notice(cause)
+
+    def _send_notice(self, cause: str | None) -> None:
+        name = f"{self.config.parallel_config.data_parallel_index}-{NOTICE}"
+        self._client.notices.append(EngineCoreOutput(name, [], stop_reason=cause))
 
     def _examine_first(self) -> None:
         examination, client = self._examination, self._client
@@ -241,6 +251,8 @@ class AuditScheduler(SchedulerPart):
         if was_late := client.is_busy:
             client.stop()
             step_until_idle(self._engine, lambda: False)
+        if self._is_off:  # so its measurements may be wrong
+            return
         outcome, seconds = examination.outcome, time.monotonic() - started
         why_stopped = "It ran out of time." if was_late else client.excuse
         if outcome and (outcome.trial.symptom or outcome.is_marginal):
@@ -260,10 +272,8 @@ class AuditScheduler(SchedulerPart):
     def _first_check(self) -> Check[Outcome]:
         if evidence := self._restart.evidence:
             return self._examination.repeat(evidence)
-        if (
-            self.dispatcher.clock.counts_steps
-        ):  # each rank's process has an age of its own
-            return self._examination.run(0)
+        if self.dispatcher.clock.counts_steps:
+            return self._examination.run(0)  # each rank's process has its own age
         # A forked engine is younger than the start-up that its user has waited for.
         starter = multiprocessing.parent_process()
         age = time.time() - psutil.Process(starter and starter.pid).create_time()
@@ -273,7 +283,7 @@ class AuditScheduler(SchedulerPart):
         """Unless the failure is the model's own, which is for preflight to name."""
         trial, fault = outcome.trial, self._client.last_fault
         if not trial.symptom:
-            refusal = Refusal(str(outcome), is_marginal=True)
+            refusal = RefusalDetails(str(outcome), is_marginal=True)
             message = f"Its gap of {trial.gap:.2f} nats a token is much the same."
             raise StartupError(message, refusal.to_json())
         if trial.failure and not fault:  # refused, with no number at fault
@@ -289,7 +299,7 @@ class AuditScheduler(SchedulerPart):
         if not self._enforcing:
             self.dispatcher.count(DISAGREEMENTS)
             return logger.error("The audit would stop here. %s", cause)
-        refusal = Refusal(str(outcome), outcome.evidence, tuple(remedies))
+        refusal = RefusalDetails(str(outcome), outcome.evidence, tuple(remedies))
         raise StartupError(f"The audit refuses to serve. {cause}", refusal.to_json())
 
     def _explain(self, outcome: Outcome, remedies: list[Remedy]) -> str:

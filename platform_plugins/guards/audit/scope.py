@@ -12,7 +12,7 @@ from vllm.exceptions import VLLMValidationError
 
 from platform_plugins.checks.agreement import ADDED, Standard
 from platform_plugins.guards.audit.examination import longest_request
-from platform_plugins.guards.shared.held_model import gather
+from platform_plugins.guards.shared.ranks import gather
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig

@@ -10,7 +10,7 @@ import torch
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 
 from platform_plugins.guards.headroom.rescaling import LinearRescaler
-from platform_plugins.guards.shared.held_model import agree
+from platform_plugins.guards.shared.ranks import agree
 from platform_plugins.guards.shared.sites import Plan
 from platform_plugins.quantization.layers.linear import PackedLinearMethod
 

@@ -17,8 +17,9 @@ from platform_plugins.guards.headroom import (
 )
 from platform_plugins.guards.headroom.rescaling import LinearRescaler, rescalers
 from platform_plugins.guards.headroom.structure import read_structure
-from platform_plugins.guards.shared.held_model import HeldModel, gather
+from platform_plugins.guards.shared.held_model import HeldModel
 from platform_plugins.guards.shared.peaks import Peak, first_bad, merge, profile
+from platform_plugins.guards.shared.ranks import gather
 from platform_plugins.guards.shared.sites import STREAM, Plan
 from platform_plugins.guards.shared.tracing import Call
 from platform_plugins.guards.shared.widener import NoHeadroom

@@ -9,6 +9,7 @@ from __future__ import annotations
 import json
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 import torch
@@ -17,11 +18,13 @@ from platform_plugins.guards.base import WorkerPart
 from platform_plugins.guards.headroom import RESCALED, calibration, float8_cache
 from platform_plugins.guards.headroom.obstacles import why_skipped
 from platform_plugins.guards.headroom.rescaled_model import RescaledModel
-from platform_plugins.guards.shared.held_model import HeldModel, gather
+from platform_plugins.guards.shared.held_model import HeldModel
 from platform_plugins.guards.shared.peaks import Peak
+from platform_plugins.guards.shared.ranks import gather
 from platform_plugins.guards.shared.sites import Plan, Structure, widest
 from platform_plugins.guards.shared.widener import NoHeadroom, Widener
 from platform_plugins.log import get_logger
+from platform_plugins.refusals import Refusal
 
 if TYPE_CHECKING:
     from vllm.v1.core.sched.output import SchedulerOutput
@@ -37,6 +40,17 @@ class HeadroomWorker(WorkerPart, Widener):
     _suspended_plan: Plan | None = None
     _cache_scales: float8_cache.Scales = {}
     _scales_are_suspended = False
+    _is_changing = False
+    """It stays true if an exception cuts a change short."""
+
+    @property
+    def has_changed_model(self) -> bool:
+        return bool(self.plan or self._cache_scales)
+
+    @property
+    def is_model_half_changed(self) -> bool:
+        lacks_scales = self._scales_are_suspended and bool(self._cache_scales)
+        return self._is_changing or self._suspended_plan is not None or lacks_scales
 
     @property
     def plan(self) -> Plan:
@@ -55,6 +69,15 @@ class HeadroomWorker(WorkerPart, Widener):
         if self.config.cache_config.cache_dtype in float8_cache.CACHE_DTYPES:
             self._scale_cache()
         self._model.step_cache.build_for(self._constants())
+        self._is_changing = False
+
+    def turn_off(self) -> None:
+        """The plan stays in effect, since it changes no result."""
+        if self.is_model_half_changed:
+            raise Refusal("Headroom has failed while the model is half changed.")
+        if self.plan:
+            for _ in self.fold_and_recompile():
+                pass
 
     def _scale_cache(self) -> None:
         if why := why_skipped(self.config):
@@ -78,6 +101,7 @@ class HeadroomWorker(WorkerPart, Widener):
             self.dispatcher.count(RESCALED, "calibration", len(scales))
         if self.options.enforcing:
             self._cache_scales = scales
+            self._is_changing |= bool(scales)
             float8_cache.put(scales)
 
     def _plan_at_load(self) -> None:
@@ -96,6 +120,7 @@ class HeadroomWorker(WorkerPart, Widener):
             self.rescaled, self.obstacle = None, f"its calibration failed ({error})"
             logger.exception("Headroom leaves the model as it is: %s.", self.obstacle)
         else:
+            self._is_changing = bool(rescaled.plan)
             self._keep(rescaled, time.monotonic() - started)
         if not self.options.enforcing:
             self.rescaled = None
@@ -115,7 +140,8 @@ class HeadroomWorker(WorkerPart, Widener):
                 "Headroom could not check a wider plan, and keeps the old."
             )
             raise NoHeadroom("its check of a wider plan failed to run") from error
-        self._model.step_cache.invalidate(self._constants())
+        with self._changing():
+            self._model.step_cache.invalidate(self._constants())
         self.dispatcher.count(RESCALED, "request")
         logger.warning("Headroom is widened. %s", _as_flag(rescaled.plan))
         return rescaled.moves_cache(bad.site or "")
@@ -126,8 +152,9 @@ class HeadroomWorker(WorkerPart, Widener):
         assert rescaled is not None
         before = rescaled.plan if self._suspended_plan is None else self._suspended_plan
         if self._suspended_plan is None:
-            rescaled.apply(plan)
-            self._model.step_cache.invalidate(self._constants())
+            with self._changing():
+                rescaled.apply(plan)
+                self._model.step_cache.invalidate(self._constants())
         else:
             self._suspended_plan = plan
         logger.warning(
@@ -140,18 +167,20 @@ class HeadroomWorker(WorkerPart, Widener):
     def fold_and_recompile(self) -> Iterator[None]:
         if self.rescaled is None:
             return
-        if self._suspended_plan is not None:
-            self.rescaled.apply(self._suspended_plan)
-            self._suspended_plan = None
-        self.rescaled.fold()
-        self._model.step_cache.invalidate(self._constants())
+        with self._changing():
+            if self._suspended_plan is not None:
+                self.rescaled.apply(self._suspended_plan)
+                self._suspended_plan = None
+            self.rescaled.fold()
+            self._model.step_cache.invalidate(self._constants())
         yield from self._model.step_cache.recapture()
 
     @torch.inference_mode()
     def before_weights_change(self) -> None:
         self._scales_are_suspended = True  # a reload sets them to 1.0 again
         if self.rescaled is not None and self.rescaled.plan:
-            self._suspended_plan = self.rescaled.restore()
+            with self._changing():
+                self._suspended_plan = self.rescaled.restore()
 
     def before_step(self, step: SchedulerOutput) -> None:
         if self._scales_are_suspended and step.total_num_scheduled_tokens:
@@ -163,10 +192,16 @@ class HeadroomWorker(WorkerPart, Widener):
 
     def before_saving(self) -> None:
         if self.plan:
-            raise RuntimeError(
+            raise Refusal(
                 "Headroom has rescaled this model's weights, which would be wrong "
                 "anywhere else. Save it from a server with --no-headroom."
             )
+
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        self._is_changing = True
+        yield
+        self._is_changing = False
 
     def _keep(self, rescaled: RescaledModel, seconds: float) -> None:
         self.planned = rescaled.plan

@@ -12,7 +12,7 @@ from vllm.lora.lora_model import LoRAModel
 from vllm.lora.request import LoRARequest
 
 from platform_plugins.guards.shared.advice import name_of
-from platform_plugins.guards.shared.held_model import gather
+from platform_plugins.guards.shared.ranks import gather
 from platform_plugins.log import get_logger
 from platform_plugins.mixing import replaced
 from platform_plugins.quantization.errors import CheckpointError

@@ -102,6 +102,11 @@ class RecoveryScheduler(SchedulerPart):
             request.drop_stale_output = True
         return True
 
+    def turn_off(self) -> None:
+        # The report that says whether a cure has outdated the cache may be lost.
+        if self._undiagnosed or self._recompile_by is not None:
+            self.scheduler.reset_prefix_cache(reset_running_requests=True)
+
     def runs_uncompiled(self) -> bool:
         return self._uncompiled or bool(self._traced())
 

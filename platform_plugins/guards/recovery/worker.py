@@ -15,7 +15,7 @@ from platform_plugins.guards.base import Messages, WorkerPart
 from platform_plugins.guards.recovery.scheduler import Diagnose, Report, Trace
 from platform_plugins.guards.shared import advice
 from platform_plugins.guards.shared.fault import Diagnosis
-from platform_plugins.guards.shared.held_model import HeldModel, gather
+from platform_plugins.guards.shared.held_model import HeldModel
 from platform_plugins.guards.shared.peaks import (
     Peak,
     collapse,
@@ -23,6 +23,7 @@ from platform_plugins.guards.shared.peaks import (
     merge,
     profile,
 )
+from platform_plugins.guards.shared.ranks import gather
 from platform_plugins.guards.shared.sites import Plan
 from platform_plugins.guards.shared.tracing import record
 from platform_plugins.guards.shared.widener import NoHeadroom, Widener
@@ -41,11 +42,18 @@ class _Finding:
 
 
 class RecoveryWorker(WorkerPart):
+    _recompilation: Iterator[None] | None = None
+
     def loaded(self) -> None:
         self._model = HeldModel.of(self.runner)
-        self._widener = self.dispatcher.find(Widener)
         self._findings: dict[str, _Finding] = {}
-        self._recompilation: Iterator[None] | None = None
+
+    def turn_off(self) -> None:
+        """Or a widened model would stay uncompiled for ever."""
+        if self._widener and HeldModel.of(self.runner).step_cache.is_stale:
+            self._recompilation = self._widener.fold_and_recompile()
+        for _ in self._recompilation or ():
+            pass
 
     def before_step(self, step: SchedulerOutput) -> None:
         for request_id in step.finished_req_ids:
@@ -81,16 +89,16 @@ class RecoveryWorker(WorkerPart):
             report.outdates_cache = self._widener.narrow(asked.narrow_to)
         for request_id, may_widen in asked.may_widen.items():
             report.diagnoses[request_id] = self._diagnose(request_id, may_widen, report)
-        if self._widener and asked.recompile:
-            self._go_on_recompiling(self._widener)
+        if asked.recompile:
+            self._go_on_recompiling()
         report.is_recompiling = self._recompilation is not None
         report.uncompiled = self._model.step_cache.is_stale
 
-    def _go_on_recompiling(self, widener: Widener) -> None:
-        if self._recompilation is None:
-            self._recompilation = widener.fold_and_recompile()
+    def _go_on_recompiling(self) -> None:
+        if self._recompilation is None and self._widener:
+            self._recompilation = self._widener.fold_and_recompile()
         try:
-            next(self._recompilation)
+            next(self._recompilation or iter(()))
         except StopIteration:
             self._recompilation = None
 
@@ -123,6 +131,10 @@ class RecoveryWorker(WorkerPart):
             except NoHeadroom as why:
                 return diagnosis(advice.for_overflow(self.config, str(why)))
         return diagnosis("", widening={site: self._plan[site]})
+
+    @property
+    def _widener(self) -> Widener | None:
+        return self.dispatcher.find(Widener)
 
     @property
     def _plan(self) -> Plan:

@@ -62,6 +62,9 @@ class RunawayApi(ApiPart):
         if self._tokenizer is not None:
             backend_xgrammar.validate_xgrammar_grammar = self._parse
 
+    def turn_off(self) -> None:
+        backend_xgrammar.validate_xgrammar_grammar = _stock_parse
+
     def pending_check(
         self, params: SamplingParams | PoolingParams
     ) -> Future[str] | None:

@@ -10,7 +10,7 @@ import copy
 import os
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -21,7 +21,7 @@ from vllm.v1.structured_output.backend_types import StructuredOutputGrammar
 
 from platform_plugins.guards.runaway.api import THREADS, why_given_up
 from platform_plugins.guards.runaway.sandbox import MAX_STALL_SECONDS
-from platform_plugins.mixing import mix_into
+from platform_plugins.mixing import mix_into, unmix
 
 if TYPE_CHECKING:
     from vllm.v1.structured_output.backend_types import StructuredOutputBackend
@@ -95,6 +95,13 @@ class MeteredGrammars(StructuredOutputManager):
         # vLLM has one for two cores, so a slow grammar would hold up the others.
         if self.executor._max_workers < THREADS:
             self.executor: ThreadPoolExecutor = ThreadPoolExecutor(THREADS)
+
+    def stop(self, requests: Iterable[Request]) -> None:
+        """A grammar that is dropped from now on would leave its output free."""
+        self._is_timed = False
+        for request in requests:
+            if state := request.structured_output_request:
+                unmix(state.grammar, MeteredGrammar)
 
     def _create_grammar(
         self, request: Request, backend: StructuredOutputBackend

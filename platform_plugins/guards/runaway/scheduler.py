@@ -37,6 +37,9 @@ class RunawayScheduler(SchedulerPart):
             self._meter.start(is_timed=not self.dispatcher.clock.counts_steps)
 
     def inspect_output(self, output: ModelRunnerOutput, orders: Messages) -> None:
+        self._fail_dropped()
+
+    def _fail_dropped(self) -> None:
         while self._meter and self._meter.dropped:
             request_id, why = self._meter.dropped.popitem()
             request = self.scheduler.requests.get(request_id)
@@ -46,6 +49,11 @@ class RunawayScheduler(SchedulerPart):
                     "The runaway guard fails request %r. %s", request_id, error
                 )
                 self.scheduler.fail_request(request, "parameters", error)
+
+    def turn_off(self) -> None:
+        if self._meter:
+            self._meter.stop(self.scheduler.requests.values())
+        self._fail_dropped()
 
     def should_stop(self, request: Request) -> bool:
         if not request.use_structured_output or self._tokenizer is None:

@@ -16,7 +16,7 @@ from platform_plugins.host import host
 from platform_plugins.kernels.pools import zero_blocks
 from platform_plugins.kernels.upload import upload
 from platform_plugins.log import get_logger
-from platform_plugins.mixing import mix_into
+from platform_plugins.mixing import mix_into, unmix
 
 if TYPE_CHECKING:
     from vllm.v1.core.sched.output import SchedulerOutput
@@ -25,6 +25,9 @@ logger = get_logger(__name__)
 
 
 class SentinelWorker(WorkerPart):
+    _counted_nans = False
+    """Whether vLLM did, before the flags took the place of its counts."""
+
     def loaded(self) -> None:
         runner, sampler = self.runner, self.runner.sampler
         sharded = runner.batch_sharder is not None
@@ -45,7 +48,15 @@ class SentinelWorker(WorkerPart):
             if (verifier := runner.rejection_sampler) is not None:
                 mix_into(verifier, watched.WatchedRejectionSampler).watch = watch
             # Only with this set does a sharded batch gather the other ranks' flags.
-            sampler.compute_nans = sharded
+            self._counted_nans, sampler.compute_nans = sampler.compute_nans, sharded
+
+    def turn_off(self) -> None:
+        runner = self.runner
+        if isinstance(runner.sampler, watched.WatchedSampler):
+            runner.sampler.compute_nans = self._counted_nans
+        unmix(runner.sampler, watched.WatchedSampler)
+        unmix(runner.structured_outputs_worker, watched.WatchedGrammar)
+        unmix(runner.rejection_sampler, watched.WatchedRejectionSampler)
 
     def cache_allocated(self) -> None:
         # Later would be too late: an extensible cache shrinks, and some views do not.

@@ -9,25 +9,22 @@ import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any
 
 import torch
 from vllm.config import set_current_vllm_config
-from vllm.distributed import get_pp_group, get_tp_group
+from vllm.distributed import get_pp_group
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.models.interfaces import supports_multimodal
 from vllm.sequence import IntermediateTensors
 from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
+from platform_plugins.guards.shared.ranks import gather_in
 from platform_plugins.guards.shared.step_cache import StepCache
 from platform_plugins.guards.shared.tracing import Layer, find_layers
 from platform_plugins.mixing import replaced
 
-if TYPE_CHECKING:
-    from vllm.distributed import GroupCoordinator
-
-T = TypeVar("T")
 # The largest activations come at the first token and at delimiters. Whatever this
 # misses, recovery meets while serving.
 _TEXT = (
@@ -97,7 +94,9 @@ class HeldModel:
                 failure = error
         if not self.is_last_stage:
             get_pp_group().send_tensor_dict({} if output is None else output.tensors)
-        for message in filter(None, _gather(get_pp_group(), failure and repr(failure))):
+        for message in filter(
+            None, gather_in(get_pp_group(), failure and repr(failure))
+        ):
             raise RuntimeError(f"the model raised {message}") from failure
         if not self.is_last_stage:
             return None
@@ -131,20 +130,3 @@ def language_model(model: Any) -> Any:
         return model.get_language_model() if supports_multimodal(model) else model
     except NotImplementedError:  # it does not mark its parts
         return model
-
-
-def gather(item: T) -> list[list[T]]:
-    """Every rank's item, by pipeline stage."""
-    return _gather(get_pp_group(), _gather(get_tp_group(), item))
-
-
-def agree(verdict: bool) -> bool:
-    """Whether it is true on all of this stage's ranks."""
-    return all(_gather(get_tp_group(), verdict))
-
-
-def _gather(group: GroupCoordinator, item: T) -> list[T]:
-    items = [item] * group.world_size
-    if group.world_size > 1:
-        torch.distributed.all_gather_object(items, item, group=group.cpu_group)
-    return items

@@ -13,12 +13,13 @@ from pathlib import Path
 from typing import Any
 
 from platform_plugins.mixing import Stock, patch
+from platform_plugins.refusals import Refusal
 
 # Not one of vLLM's variables, which are part of its compile cache key.
 _FILE = "PLATFORM_PLUGINS_STARTUP_ERROR_FILE"
 
 
-class StartupError(RuntimeError):
+class StartupError(Refusal, RuntimeError):
     def __init__(self, message: str, details: dict[str, Any] | None = None) -> None:
         super().__init__(message)
         self.details = details
