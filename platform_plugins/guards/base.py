@@ -66,6 +66,8 @@ class Guard:
     worker: str | None = None
     needs: tuple[str, ...] = ()
     """Earlier guards, without which it is off."""
+    optional_roles: tuple[str, ...] = ()
+    """It stays on where the host has no place for these parts."""
     metrics: tuple[Metric, ...] = ()
     worker_methods: tuple[str, ...] = ()
     """Paths of functions that take a worker, for `collective_rpc` to call by name."""
@@ -138,6 +140,9 @@ class SchedulerPart(Part):
 
     def before_serving(self, engine: EngineCore) -> None:
         """The engine can step, and has no client yet. Raises to stop its start-up."""
+
+    def check_readiness(self, engine: EngineCore) -> None:
+        """The same, once every part's `before_serving` has passed."""
 
     def before_worker_call(self, method: object) -> None:
         """Of `collective_rpc`."""

@@ -8,6 +8,7 @@ from transformers import (
 )
 
 from tests.support import overflows
+from tests.support.commands import run
 from tests.support.machines import full
 from tests.support.models import VOCAB_SIZE, byte_tokenizer
 from tests.support.server import Server, startup_error
@@ -38,22 +39,30 @@ def bert(checkpoints, kind, edit):
     return checkpoints.save(f"bert-{kind.__name__}-{edit.__name__}", build)
 
 
-def last_words(*arguments):
+def last_line(*arguments):
     return startup_error(*arguments).splitlines()[-1]
 
 
 def test_an_overflow_that_nothing_cures(checkpoints):
     model = overflows.overflowing(checkpoints, "gpt2", before_a_gelu)
-    words = last_words(model, HALF, "--fp32-reduce=all")
+    words = last_line(model, HALF, "--fp32-reduce=all")
     assert "inf in the output of transformer.h.1.mlp.c_fc" in words
     assert "--dtype bfloat16" in words
     assert "--fp32-reduce" not in words
 
 
 @full
+def test_the_llm_class_raises(checkpoints):
+    model = overflows.overflowing(checkpoints, "gpt2", before_a_gelu)
+    result = run("python", "-c", f"import vllm; vllm.LLM('{model}', dtype='float16')")
+    assert result.returncode
+    assert "even harmless prompts fail" in result.stderr.splitlines()[-1]
+
+
+@full
 def test_the_cure_is_the_flag_that_was_given(checkpoints):
     model = overflows.overflowing(checkpoints, "qwen3", overflows.stream)
-    assert "float16: remove --no-headroom, or" in last_words(
+    assert "float16: remove --no-headroom, or" in last_line(
         model, HALF, "--no-headroom"
     )
 
@@ -68,7 +77,7 @@ def test_the_cure_is_the_flag_that_was_given(checkpoints):
     ],
 )
 def test_embedding_and_scoring_models(checkpoints, kind, edit, named):
-    assert named in last_words(bert(checkpoints, kind, edit), HALF)
+    assert named in last_line(bert(checkpoints, kind, edit), HALF)
 
 
 @full

@@ -29,9 +29,11 @@ def call_guards_from_engine() -> None:
             try:
                 with recording_startup_error():
                     guards.call(SchedulerPart.before_serving, engine)
+                    guards.call(SchedulerPart.check_readiness, engine)
             except Exception:
                 engine.model_executor.shutdown()
                 raise
+            engine.scheduler.report_to_front_end()
 
     @patch(core.EngineCore, "collective_rpc")
     def announce_call(

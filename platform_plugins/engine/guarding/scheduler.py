@@ -14,7 +14,7 @@ from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
 from vllm.v1.request import Request, RequestStatus
 
-from platform_plugins import reliance
+from platform_plugins import refusals, reliance
 from platform_plugins.guards import GUARDS
 from platform_plugins.guards.base import ENABLED, FAILED, Messages, SchedulerPart
 from platform_plugins.guards.dispatcher import Dispatcher
@@ -62,6 +62,9 @@ class GuardedScheduler(Mixin):
         self._awaits_report = False
         self._first_unreported_step: float | None = None
         self._gauges: dict[str, bool] = {}
+        refusals.follow(self.guards.options)
+        if self.guards.options.enforcing:
+            reliance.start("limits", f"{__package__}.request_limits:hold_in_engine")
         if self.guards.parts:
             reliance.start("engine", f"{__package__}.core:call_guards_from_engine")
 
@@ -120,6 +123,10 @@ class GuardedScheduler(Mixin):
         if stats is not None and self.guards.counts and not reliance.broken("metrics"):
             stats.num_kv_fetch_reqs_by_stage.update(self.guards.take_counts())
         return stats
+
+    def report_to_front_end(self) -> None:
+        """The counts of start-up's steps need a step whose output reaches it."""
+        self._lacks_status = True
 
     def fail_request(self, request: Request, cause: str, message: str) -> None:
         """The cause "parameters" gives the client a 400, and any other a 500."""

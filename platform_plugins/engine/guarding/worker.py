@@ -7,6 +7,7 @@ from functools import partial
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
+import vllm.envs
 from vllm.distributed import get_pp_group, get_tp_group
 from vllm.model_inspection import collect_layer_backends
 from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, ModelRunnerOutput
@@ -40,6 +41,11 @@ if TYPE_CHECKING:
 
 logger = get_logger(__name__)
 
+_BEHIND_RUST = (
+    "The Rust front end carries neither their metrics nor their verdict on /health, a "
+    "500 has its cause only in this log, and a grammar's compilation is not bounded"
+)
+
 
 def guard_worker(worker: Worker) -> None:
     config, runner = worker.vllm_config, getattr(worker, "model_runner", None)
@@ -54,7 +60,10 @@ def guard_worker(worker: Worker) -> None:
     elif why := reliance.broken("worker"):
         lacks["worker"] = why
     obstacles = {
-        g.name: lacks[role] for g in GUARDS for role in lacks if getattr(g, role)
+        guard.name: lacks[role]
+        for guard in GUARDS
+        for role in lacks
+        if getattr(guard, role) and role not in guard.optional_roles
     }
     worker.guards = WorkerDispatcher(
         config, runner, host().obstacles(config) | obstacles
@@ -85,6 +94,8 @@ def _conclude(dispatcher: Dispatcher, should_log: bool) -> None:
     if should_log:
         log = logger.warning if dispatcher.off else logger.info
         states = describe(dispatcher.options, dispatcher.off)
+        if vllm.envs.VLLM_USE_RUST_FRONTEND and dispatcher.options.guards != "off":
+            log, states = logger.warning, f"{states}. {_BEHIND_RUST}"
         log("vllm-platform-plugins %s guards: %s.", __version__, states)
 
 

@@ -208,7 +208,7 @@ class _HidingRequests(Mixin):
     def _preempt_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
         before = self._num_preempted_reqs
         result = super()._preempt_request(request, *args, **kwargs)
-        if isinstance(request, AuditRequest):
+        if isinstance(request, OwnRequest):
             self._num_preempted_reqs = before
         return result
 

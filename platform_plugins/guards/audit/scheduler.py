@@ -17,17 +17,18 @@ from vllm.v1.request import Request
 from platform_plugins.checks.agreement import ADDED, Standard, Trial
 from platform_plugins.checks.asks import Check, Score, Tokens
 from platform_plugins.guards.audit import AUDITED, DISAGREEMENTS, sampling
-from platform_plugins.guards.audit.engine import (
-    step_until_idle,
-    wake_after,
-)
 from platform_plugins.guards.audit.examination import Examination, Feature, Outcome
 from platform_plugins.guards.audit.remedies import Remedy
 from platform_plugins.guards.audit.requests import AuditRequest, Client
 from platform_plugins.guards.audit.restarts import RefusalDetails, Restart
 from platform_plugins.guards.base import NOTICE, Messages, SchedulerPart
 from platform_plugins.guards.shared.eviction import evict_cached
+from platform_plugins.guards.shared.fault import OwnRequest
 from platform_plugins.guards.shared.startup_errors import StartupError
+from platform_plugins.guards.shared.stepping import (
+    step_until_idle,
+    wake_after,
+)
 from platform_plugins.log import get_logger
 
 if TYPE_CHECKING:
@@ -100,8 +101,7 @@ class AuditScheduler(SchedulerPart):
                 "this model's RoPE frequencies by the longest request in each step.",
                 self._description.longest,
             )
-        # The counts so far need a step whose output reaches the front end.
-        self._wants_report = self._is_serving = True
+        self._is_serving = True
 
     def before_worker_call(self, method: object) -> None:
         """It may change the weights, which a trainer does with no pause."""
@@ -165,7 +165,7 @@ class AuditScheduler(SchedulerPart):
     def request_finished(self, request: Request) -> None:
         if not self._is_free() or self._is_condemned:
             return
-        if isinstance(request, AuditRequest) or request in self._outdated:
+        if isinstance(request, OwnRequest) or request in self._outdated:
             return
         prefills = 1 if self.config.cache_config.enable_prefix_caching else 2
         if (

@@ -13,6 +13,8 @@ FINDINGS = Metric(
 GUARD = Guard(
     "preflight",
     api=f"{__name__}.api:PreflightApi",
+    scheduler=f"{__name__}.scheduler:PreflightScheduler",
     worker=f"{__name__}.worker:PreflightWorker",
+    optional_roles=("scheduler",),
     metrics=(FINDINGS,),
 )

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 from vllm.v1.engine.llm_engine import LLMEngine
 
 from platform_plugins.guards.base import ApiPart
+from platform_plugins.guards.preflight import readiness
 from platform_plugins.guards.shared.harmless_prompts import why_unable
 from platform_plugins.log import get_logger
 from platform_plugins.mixing import Stock, patch, replaced
-from platform_plugins.quantization.errors import CheckpointError
 
 if TYPE_CHECKING:
     from vllm.v1.engine.async_llm import AsyncLLM
@@ -31,14 +31,12 @@ class PreflightApi(ApiPart):
             _load_adapters_first()
 
     async def before_serving(self, engine: AsyncLLM) -> None:
-        config, model = self.config, self.config.model_config
         if not self.options.enforcing or "sentinel" in self.dispatcher.off:
             return
-        # A connector's instance may serve half a request, or need its own kind of id.
-        is_part = config.kv_transfer_config or config.ec_transfer_config
-        is_dummy = config.load_config.load_format == "dummy"
-        if is_part or is_dummy or model.is_encoder_decoder or model.is_diffusion:
+        if not readiness.takes_a_prompt(self.config):
             logger.info("Preflight sends no prompt of its own to this kind of server.")
+            return
+        if readiness.engine_sends_it(self.config):
             return
         try:
             with _uncounted(engine.logger_manager):
@@ -46,11 +44,7 @@ class PreflightApi(ApiPart):
         except Exception:
             logger.exception("Preflight's own prompt could not run, and is left out.")
             return
-        if failure:
-            raise CheckpointError(
-                f"Preflight refuses this model: even harmless prompts fail. {failure}"
-            )
-        logger.info("Preflight passes: the model answers a prompt.")
+        readiness.conclude(failure)
 
 
 def _uncounted(manager: StatLoggerManager | None) -> Any:

@@ -124,7 +124,7 @@ class RecoveryScheduler(SchedulerPart):
     def add_report_orders(self, orders: Messages) -> None:
         recompile = self._should_recompile()
         may_widen = {
-            request_id: not isinstance(request, OwnRequest)
+            request_id: not isinstance(request, OwnRequest) or request.may_widen
             for request_id, (request, _) in self._undiagnosed.items()
         }
         orders.put(Diagnose(may_widen, recompile, self._narrow_to))

@@ -115,12 +115,14 @@ class Fault:
 
 
 class OwnRequest(Request):
-    """A guard's. Its faults are kept for that guard, stay out of the log and the
-    counters, and change nothing in the model."""
+    """A guard's. Its faults are kept for that guard, and stay out of the log and the
+    counters."""
 
     is_guards_own = True
     is_traced = False
     """Whether recovery looks for the cause of its faults."""
+    may_widen = False
+    """Whether headroom may then change the model to cure them."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

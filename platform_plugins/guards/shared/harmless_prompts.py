@@ -15,8 +15,9 @@ if TYPE_CHECKING:
     from vllm.v1.engine.async_llm import AsyncLLM
 
 # Two, with nothing in common: neither a rare word nor a passing fault costs a replica.
-_PROMPTS = ({"prompt": "The river rose."}, {"prompt": "2+2=4"})
-_TOKENS = ({"prompt_token_ids": [10, 20, 30, 40]}, {"prompt_token_ids": [5, 7]})
+TEXTS = ("The river rose.", "2+2=4")
+TOKENS = ([10, 20, 30, 40], [5, 7])
+"""For a model with no tokenizer."""
 _TEXT_TASKS = ("generate", "embed", "classify", "token_embed", "token_classify")
 
 
@@ -27,12 +28,20 @@ class ModelFault(GenerationError):
     """In this process. The metrics would tell too, but they can be turned off."""
 
 
+def sampling_params() -> SamplingParams:
+    # The second token is decoded from the cache. The seed leaves --seed's alone.
+    return SamplingParams(max_tokens=2, temperature=0, ignore_eos=True, seed=0)
+
+
 async def why_unable(engine: AsyncLLM) -> str | None:
     tasks = await engine.get_supported_tasks()
     if (task := next((t for t in _TEXT_TASKS if t in tasks), None)) is None:
         return None
     failures, vectors = [], []
-    for prompt in _TOKENS if engine.model_config.skip_tokenizer_init else _PROMPTS:
+    prompts: list[dict[str, Any]] = [{"prompt": text} for text in TEXTS]
+    if engine.model_config.skip_tokenizer_init:
+        prompts = [{"prompt_token_ids": list(tokens)} for tokens in TOKENS]
+    for prompt in prompts:
         try:
             output = await _ask(engine, task, prompt)
         except ModelFault as error:
@@ -51,9 +60,7 @@ async def _ask(engine: AsyncLLM, task: str, prompt: dict[str, Any]) -> Any:
     # The salt keeps it from a cached prefix, and from recovery's memory of failures.
     prompt = {**prompt, "cache_salt": name}
     if task == "generate":
-        # The second token is decoded from the cache. The seed leaves --seed's alone.
-        params = SamplingParams(max_tokens=2, temperature=0, ignore_eos=True, seed=0)
-        outputs = engine.generate(prompt, params, name)
+        outputs = engine.generate(prompt, sampling_params(), name)
     else:
         outputs = engine.encode(prompt, PoolingParams(task=task), name)
     return [output async for output in outputs][-1]

@@ -1,4 +1,4 @@
-"""Steps and wakes vLLM's engine for the audit's own requests."""
+"""Steps and wakes vLLM's engine for a guard's own requests."""
 
 import threading
 from collections.abc import Callable
@@ -19,8 +19,8 @@ def step_until_idle(engine: core.EngineCore, must_stop: Callable[[], bool]) -> N
                 engine.post_step(engine.step_fn()[1])
             except Exception as error:  # no engine can go on after half a step
                 raise StartupError(
-                    f"{type(error).__name__}: {error} That ended one of the audit's "
-                    "steps, which --no-audit leaves out."
+                    f"{type(error).__name__}: {error} That ended a step of the "
+                    "start-up checks, which --no-audit and --no-preflight leave out."
                 ) from error
 
 

@@ -1,0 +1,83 @@
+"""An engine is ready only once it has answered a prompt, whatever its front end."""
+
+from __future__ import annotations
+
+import uuid
+from itertools import count
+from typing import TYPE_CHECKING
+
+from vllm.tokenizers import cached_tokenizer_from_config
+from vllm.v1.request import RequestStatus
+
+from platform_plugins.guards.base import SchedulerPart
+from platform_plugins.guards.preflight import readiness
+from platform_plugins.guards.shared import harmless_prompts
+from platform_plugins.guards.shared.fault import OwnRequest
+from platform_plugins.guards.shared.stepping import step_until_idle
+from platform_plugins.log import get_logger
+
+if TYPE_CHECKING:
+    from vllm.v1.engine.core import EngineCore
+
+logger = get_logger(__name__)
+
+# Enough for recovery to widen every layer of a large model.
+_MOST_STEPS = 5000
+
+
+class _HarmlessRequest(OwnRequest):
+    """It fails only where a client's would."""
+
+    is_traced = may_widen = True
+
+
+class PreflightScheduler(SchedulerPart):
+    def check_readiness(self, engine: EngineCore) -> None:
+        if not self.options.enforcing or "sentinel" in self.dispatcher.off:
+            return
+        config = self.config
+        if not (readiness.takes_a_prompt(config) and readiness.engine_sends_it(config)):
+            return
+        if "generate" not in engine.get_supported_tasks():
+            return
+        failures = []
+        for tokens in self._prompts():
+            request = self._ask(engine, tokens)
+            if request.status == RequestStatus.FINISHED_LENGTH_CAPPED:
+                return readiness.conclude(None)
+            if request.status == RequestStatus.FINISHED_ERROR and request.faults:
+                fault, message = request.faults[-1]
+                if fault.model_at_fault:
+                    failures.append(message)
+        if len(failures) == len(harmless_prompts.TEXTS):
+            readiness.conclude(failures[0])
+        logger.warning("Preflight's own prompt could not run, and is left out.")
+
+    def _prompts(self) -> list[list[int]]:
+        model = self.config.model_config
+        prompts = list(harmless_prompts.TOKENS)
+        if (tokenizer := cached_tokenizer_from_config(model)) is not None:
+            prompts = [tokenizer.encode(text) for text in harmless_prompts.TEXTS]
+        step = self.config.scheduler_config.max_num_batched_tokens
+        room = max(0, min(model.max_model_len - 2, step // 2))
+        vocab_size = model.get_vocab_size()
+        return [p[:room] for p in prompts if p[:room] and max(p) < vocab_size]
+
+    def _ask(self, engine: EngineCore, tokens: list[int]) -> OwnRequest:
+        name = f"preflight-{uuid.uuid4().hex}"
+        request = _HarmlessRequest(
+            name,
+            tokens,
+            harmless_prompts.sampling_params(),
+            None,
+            cache_salt=name,
+            block_hasher=engine.request_block_hasher,
+        )
+        self.scheduler.add_request(request)
+        steps = count()
+        step_until_idle(engine, lambda: next(steps) >= _MOST_STEPS)
+        self.scheduler.finish_requests(name, RequestStatus.FINISHED_ABORTED)
+        step_until_idle(engine, lambda: False)
+        # vLLM's own metrics count only its users' requests.
+        self.scheduler.kv_cache_manager.make_prefix_cache_stats()
+        return request
