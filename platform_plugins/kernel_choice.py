@@ -69,7 +69,7 @@ def choose_declared(
 
 @cache  # once, not once for each layer
 def log_choice(job: str, name: str, why: str, is_checked: bool = False) -> Choice:
-    proof = f" {name} matches its reference on this device." * is_checked
+    proof = f" {name} matches its reference on this device." if is_checked else ""
     logger.info("Using %s for %s: %s.%s", name, job, why, proof)
     return Choice(name)
 

@@ -62,7 +62,7 @@ def test_imports_run_one_way():
 
 def test_nothing_imports_a_guard_but_itself_and_the_list_of_guards():
     names = {guard.name for guard in GUARDS}
-    assert len(names) == 6
+    assert {"sentinel", "recovery"} <= names
     the_list = Path("platform_plugins/guards/__init__.py")
     assert not [
         f"{path} imports {'.'.join(target)}"

@@ -119,7 +119,8 @@ class Examination:
         length = -(-_LONG // self.block_size) * self.block_size - _BEFORE_BOUNDARY
         passed: list[Trial] = []
         while True:
-            lengths = min(length, room), *[min(_SHORT, room)] * (len(passed) + 1)
+            neighbours = [min(_SHORT, room)] * (len(passed) + 1)
+            lengths = (min(length, room), *neighbours)
             before = self.now()
             trials = yield from repeated(partial(self._trial, lengths))
             if first(trials).symptom:

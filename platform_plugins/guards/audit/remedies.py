@@ -56,12 +56,14 @@ def remedies(config: VllmConfig, layers: Sequence[Layer]) -> Iterator[Remedy]:
 
 
 def _other_attention(config: VllmConfig, layers: Sequence[Layer]) -> Iterator[Remedy]:
+    if not layers:
+        return
     suspects = sorted({layer.kernel for layer in layers})
     # One of our backends may have given way to another's kernel.
     used = {*suspects, *(x.module.get_attn_backend().get_name() for x in layers)}
     names = [n for n in host().safe_attention() if n not in used and suits_all(n)]
     is_automatic = config.attention_config.backend is None
-    for name in names[:_MOST_OF_A_KIND] if layers else ():
+    for name in names[:_MOST_OF_A_KIND]:
         yield Remedy("attention-backend", name, suspects, is_automatic)
 
 

@@ -162,7 +162,8 @@ class Client:
             asks = job.check.send(answers)
         except StopIteration as end:
             self.stop()
-            return job.done(end.value)
+            job.done(end.value)
+            return
         self.requests = {}
         for ask in asks:
             reads_cache = self.without is not Feature.CACHE
@@ -198,7 +199,9 @@ class _HidingRequests(Mixin):
 
     def make_stats(self, *args: Any, **kwargs: Any) -> Any:
         stats = super().make_stats(*args, **kwargs)
-        for request in self.audit_client.requests.values() if stats else ():
+        if stats is None:
+            return None
+        for request in self.audit_client.requests.values():
             if request.status == RequestStatus.RUNNING:
                 stats.num_running_reqs -= 1
             elif not request.is_finished():

@@ -60,6 +60,13 @@ def rescore(request: Request, standard: Standard) -> Check[Trial]:
         is_steered or parameters_in_use(params)
     )
     count = min(request.num_output_tokens, _GREEDY_TOKENS[-1])
-    start = len(tokens) - count * (is_greedy and count in _GREEDY_TOKENS)
-    earlier = [tokens[:start]], [Answer(tokens[start:])], request.cache_salt
-    return first((yield from repeated(lambda _: follow_up(*earlier, standard))))
+    start = len(tokens)
+    if is_greedy and count in _GREEDY_TOKENS:
+        start -= count
+    prompt, answer = tokens[:start], Answer(tokens[start:])
+
+    def attempt(_number: int) -> Check[Trial]:
+        return follow_up([prompt], [answer], request.cache_salt, standard)
+
+    trials = yield from repeated(attempt)
+    return first(trials)

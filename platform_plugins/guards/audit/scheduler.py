@@ -76,12 +76,17 @@ class AuditScheduler(SchedulerPart):
 
     def __init__(self, dispatcher: Dispatcher, scheduler: Scheduler) -> None:
         super().__init__(dispatcher, scheduler)
-        self._client, self._now = Client(self.scheduler), self.dispatcher.clock.now
+        self._client = Client(scheduler)
+        self._now = dispatcher.clock.now
         self._allowance = sampling.Allowance(self.options.audit_share)
         self._restart = Restart.of(self.config)
         self._enforcing = self.options.enforcing and not self._restart.is_excused
-        self._wants_report = self._is_serving = self._is_condemned = False
-        self._is_updating_weights = self._is_off = False
+        self._wants_report = False
+        self._is_serving = False
+        self._is_condemned = False
+        """Its start-up check fails now, so /health does too."""
+        self._is_updating_weights = False
+        self._is_off = False
         self._outdated: WeakSet[Request] = WeakSet()
         self._examine_after = 0.0
 
@@ -201,7 +206,8 @@ class AuditScheduler(SchedulerPart):
     def _judge(self, request: Request, trial: Trial | None) -> None:
         if trial is None or trial.failure:
             # Its client never asked for those tokens, and the sentinel would stop them.
-            return logger.debug("The audit's own tokens failed: nothing is compared.")
+            logger.debug("The audit's own tokens failed: nothing is compared.")
+            return
         self.dispatcher.count(AUDITED)
         self._wants_report = True  # or an idle engine would keep the counts
         logger.debug("Audited: gap %.5f, limit %.3f.", trial.gap, trial.limit)
@@ -256,11 +262,13 @@ class AuditScheduler(SchedulerPart):
         outcome, seconds = examination.outcome, time.monotonic() - started
         why_stopped = "It ran out of time." if was_late else client.excuse
         if outcome and (outcome.trial.symptom or outcome.is_marginal):
-            return self._refuse(outcome)
+            self._refuse(outcome)
+            return
         if outcome is None and self._restart.evidence:
             raise StartupError(f"The audit compares nothing. {why_stopped}")
         if outcome is None:
-            return logger.warning("The audit compares nothing. %s", why_stopped)
+            logger.warning("The audit compares nothing. %s", why_stopped)
+            return
         logger.info(
             "The audit passes, up to %d tokens, in %.1f s. The largest gap is %.4f "
             "nats a token, and %.2f are allowed.",
@@ -287,18 +295,21 @@ class AuditScheduler(SchedulerPart):
             message = f"Its gap of {trial.gap:.2f} nats a token is much the same."
             raise StartupError(message, refusal.to_json())
         if trial.failure and not fault:  # refused, with no number at fault
-            return logger.warning("The audit compares nothing. %s", trial)
+            logger.warning("The audit compares nothing. %s", trial)
+            return
         found = fault.diagnosis if fault and trial.failure else None
         remedies = [] if outcome.culprit else self._description.remedies
         if found:
             remedies = [r for r in remedies if found.kernel in r.suspects]
         is_a_kernels = found and str(found.where).startswith("nan") and remedies
         if outcome.fails_always and not is_a_kernels:
-            return logger.warning("The audit compares nothing: short prompts fail too.")
+            logger.warning("The audit compares nothing: short prompts fail too.")
+            return
         cause = self._explain(outcome, remedies)
         if not self._enforcing:
             self.dispatcher.count(DISAGREEMENTS)
-            return logger.error("The audit would stop here. %s", cause)
+            logger.error("The audit would stop here. %s", cause)
+            return
         refusal = RefusalDetails(str(outcome), outcome.evidence, tuple(remedies))
         raise StartupError(f"The audit refuses to serve. {cause}", refusal.to_json())
 

@@ -16,7 +16,7 @@ from platform_plugins.guards.audit.scheduler import Describe, Description, Uncom
 from platform_plugins.guards.audit.scope import Scope, has_narrow_cache
 from platform_plugins.guards.base import Messages, WorkerPart
 from platform_plugins.guards.shared.held_model import HeldModel
-from platform_plugins.guards.shared.tracing import Kind
+from platform_plugins.guards.shared.tracing import Kind, Layer
 from platform_plugins.mixing import Mixin, Stock, mix_into, replaced
 
 if TYPE_CHECKING:
@@ -57,19 +57,19 @@ class AuditWorker(WorkerPart):
             yield
             return
         model = HeldModel.of(self.runner)
-        is_narrow = has_narrow_cache(self.config)
         with ExitStack() as stack:
             batches = stack.enter_context(model.uncompiled_step())
-            for layer in model.layers if order.perturbed else ():
-                size = torch.finfo(model.dtype).eps
-                if layer.kind is Kind.ATTENTION and is_narrow:
-                    size = _CACHE_ROUNDING
-                if layer.kind in (Kind.LINEAR, Kind.ATTENTION):
-                    perturbed = partial(
-                        _perturb, layer.module.forward, size, order, batches
-                    )
+            for layer in model.layers:
+                if order.perturbed and layer.kind in (Kind.LINEAR, Kind.ATTENTION):
+                    forward, size = layer.module.forward, self._rounding_of(layer)
+                    perturbed = partial(_perturb, forward, size, order, batches)
                     stack.enter_context(replaced(layer.module, "forward", perturbed))
             yield
+
+    def _rounding_of(self, layer: Layer) -> float:
+        if layer.kind is Kind.ATTENTION and has_narrow_cache(self.config):
+            return _CACHE_ROUNDING
+        return torch.finfo(self.config.model_config.dtype).eps
 
 
 def _perturb(

@@ -73,7 +73,8 @@ class RescaledModel:
     def calibrate(self, floor: Plan) -> None:
         """Leaves the best plan in effect, or none and raises `NoHeadroom`."""
         sites = {s for ranks in gather(self._sites()) for s in ranks[0]}
-        for site in sorted(set(floor) - sites):
+        if unknown := set(floor) - sites:
+            site = min(unknown)
             raise NoHeadroom(f"the model has no site {site!r}. {suggest(site, sites)}")
         try:
             best, finite = planning.search(lambda plan: self._try(plan).peaks, floor)
@@ -103,8 +104,9 @@ class RescaledModel:
 
     def fold(self) -> None:
         try:
-            for rescaler in self._linears if self._may_fold else ():
-                folding.fold(rescaler, self.plan)
+            if self._may_fold:
+                for rescaler in self._linears:
+                    folding.fold(rescaler, self.plan)
         except Exception:
             logger.exception("Headroom could not fold, so its multipliers stay.")
         self.apply(self.plan)

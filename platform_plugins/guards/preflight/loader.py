@@ -52,7 +52,8 @@ class CheckedLoader(BaseModelLoader):
         model = super().load_model(vllm_config, model_config, prefix)
         dtype = model_config.dtype
         with torch.inference_mode(), harmless():
-            for name in values.non_finite_packed_layers(model, dtype)[:1]:
+            if broken := values.non_finite_packed_layers(model, dtype):
+                name = broken[0]
                 fault = self._blame(name, model, model_config)
                 self._report(
                     fault or f"{name} has weights or scales that are not finite"
@@ -114,13 +115,7 @@ class CheckedLoader(BaseModelLoader):
         names = stream.names
         missing = [naming.missing_name(shard, model, names) for shard in unfilled]
         if missing := [name for name in dict.fromkeys(missing) if name not in names]:
-            module = missing[0].removesuffix("weight")
-            packed = (stream.unread_format(n) for n in names if n.startswith(module))
-            more = len(missing) - _SHOWN
-            shown = ", ".join(missing[:_SHOWN]) + f" and {more} more" * (more > 0)
-            lack = f"the checkpoint lacks {shown}{stream.blocks_lacking()}"
-            is_plain = missing[0].endswith(".weight") and not model_config.quantization
-            self._report_lack(next(filter(None, packed), lack) if is_plain else lack)
+            self._report_lack(_explain_missing(missing, stream, model_config))
         # Padding that nothing filled can hold NaN too, so the checkpoint has to agree.
         elif suspects and (fault := self._blame(suspects[0], model, model_config)):
             self._report(fault)
@@ -141,9 +136,22 @@ class CheckedLoader(BaseModelLoader):
             self._report(fault)
             return
         logger.warning("Preflight finds that speculation only costs time: %s.", fault)
-        self.team.count(FINDINGS)
+        self.dispatcher.count(FINDINGS)
 
     def _report(self, fault: str) -> None:
         report(
             self.dispatcher, fault, "the draft model" if self.is_draft else "this model"
         )
+
+
+def _explain_missing(missing: list[str], stream: Stream, config: ModelConfig) -> str:
+    if missing[0].endswith(".weight") and not config.quantization:
+        # It may be there, in a quantized format that the config does not mention.
+        module = missing[0].removesuffix("weight")
+        for name in stream.names:
+            if name.startswith(module) and (unread := stream.unread_format(name)):
+                return unread
+    shown = ", ".join(missing[:_SHOWN])
+    if len(missing) > _SHOWN:
+        shown += f" and {len(missing) - _SHOWN} more"
+    return f"the checkpoint lacks {shown}{stream.blocks_lacking()}"

@@ -44,7 +44,8 @@ class PreflightScheduler(SchedulerPart):
         for tokens in self._prompts():
             request = self._ask(engine, tokens)
             if request.status == RequestStatus.FINISHED_LENGTH_CAPPED:
-                return readiness.conclude(None)
+                readiness.conclude(None)
+                return
             if request.status == RequestStatus.FINISHED_ERROR and request.faults:
                 fault, message = request.faults[-1]
                 if fault.model_at_fault:

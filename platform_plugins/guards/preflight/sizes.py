@@ -80,7 +80,7 @@ def _checked(loader: Any, layer: Any, leaf: str, config: Any, report: Report) ->
 def describe(config: Any, found: Any, wanted: Any) -> str:
     differing = [size for size in wanted if size not in found] or wanted
     fields = [field for size in differing for field in _fields(config, size)]
-    source = f"{' or '.join(dict.fromkeys(fields))} in " * bool(fields)
+    source = f"{' or '.join(dict.fromkeys(fields))} in " if fields else ""
     return (
         f"has the size {list(found)}, but {source}config.json makes it {list(wanted)}"
     )
@@ -101,11 +101,12 @@ def _fields(config: Any, size: int) -> list[str]:
     found = [
         f"{k}={v}" for k, v in numbers.items() if v == size and _SIZE_FIELD.search(k)
     ]
-    found += [
-        f"2 x {k}={v}"
-        for k, v in numbers.items()
-        if 2 * v == size and "intermediate" in k
-    ] * (not found)
+    if not found:
+        found = [
+            f"2 x {k}={v}"
+            for k, v in numbers.items()
+            if 2 * v == size and "intermediate" in k
+        ]
     heads = {k: v for k, v in numbers.items() if k.endswith(("heads", "n_head")) and v}
     width = numbers.get("head_dim") or config.hidden_size // max(
         heads.values(), default=1
@@ -152,9 +153,13 @@ def _rows(layer: Any, shard: Any) -> int:
         )
         widths = (layer.head_size, layer.head_size, layer.v_head_size)
         sizes = [count * width for count, width in zip(heads, widths, strict=True)]
-        shard = shard and "qkv".index(shard)
-    shards = range(len(sizes)) if shard is None else shard
-    return sum(sizes[i] for i in ([shards] if isinstance(shards, int) else shards))
+        if shard:
+            shard = "qkv".index(shard)
+    if shard is None:
+        return sum(sizes)
+    if isinstance(shard, int):
+        return sizes[shard]
+    return sum(sizes[i] for i in shard)
 
 
 def _expert_misfit(

@@ -92,7 +92,8 @@ def faults_while_serving(model: Any, model_config: ModelConfig) -> Iterator[str]
             yield f"{name} got new values for only some of its parts"
         elif isinstance(layer, LinearBase) and hasattr(layer, "cpu_linear"):
             x = torch.full((1, layer.input_size_per_partition), 2.0**-14, dtype=dtype)
-            broken += [name] * (not layer.quant_method.apply(layer, x).isfinite().all())
+            if not layer.quant_method.apply(layer, x).isfinite().all():
+                broken.append(name)
     is_plain = model_config.quantization is None
     broken += [n for n in unfit_parameters(model) if is_plain or "scale" not in n]
     yield from (f"{name} holds values that are not finite" for name in broken)
@@ -144,7 +145,9 @@ def non_finite_packed_layers(model: torch.nn.Module, dtype: torch.dtype) -> list
     """Our kernels hide their scales, but one bad scale shows in any product."""
     names = []
     for name, module in model.named_modules():
-        for part in module.parts if isinstance(module, PackedMatmul) else ():
+        if not isinstance(module, PackedMatmul):
+            continue
+        for part in module.parts:
             count, device = part.num_experts, part.device
             x = torch.full((count or 1, part.gemm.in_features), 2.0**-14, dtype=dtype)
             if count:

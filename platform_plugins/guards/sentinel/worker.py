@@ -74,8 +74,9 @@ class SentinelWorker(WorkerPart):
             if self.runner.kv_block_zeroer is None:
                 step.new_block_ids_to_zero = None
             for layer in self.config.compilation_config.static_forward_context.values():
-                for states in layer.kv_cache if isinstance(layer, MambaBase) else ():
-                    zero_blocks(states, upload(scrub.block_ids, states.device))
+                if isinstance(layer, MambaBase):
+                    for states in layer.kv_cache:
+                        zero_blocks(states, upload(scrub.block_ids, states.device))
         yield
 
     def add_findings(self, orders: Messages, findings: Messages) -> None:

@@ -39,10 +39,12 @@ def for_kernel(config: VllmConfig) -> str:
 
 
 def for_head(config: VllmConfig) -> str:
-    is_narrow = config.model_config.dtype == torch.float16
+    cures = []
+    if config.model_config.dtype == torch.float16:
+        cures = _fp32_sums(config, "logits")
     return _sentence(
         "Every layer's result was sound, so the fault is in the output head",
-        [*_fp32_sums(config, "logits")[:is_narrow], "check the head's weights"],
+        [*cures, "check the head's weights"],
     )
 
 
