@@ -148,10 +148,11 @@ def test_it_gives_way_to_a_weight_update(model):
     with Server(model, *flags) as server:
         serve_until_audited(server, LONG)
         server.probe("go_wrong", fault="slow")  # so that an audit is under way
-        for _ in range(3):
-            server.complete(LONG, 20, ignore_eos=True)
+        wait_for(lambda: server.complete(LONG, 20) and "slow step" in server.log)
         server.post("/start_weight_update").raise_for_status()
+        steps = server.log.count("slow step")
         time.sleep(3)  # the weights are on the meta device now
+        assert server.log.count("slow step") == steps
         server.post("/finish_weight_update").raise_for_status()
         server.probe("go_wrong", fault=None)
         assert_greedy(model, server.complete(LONG, 4, logprobs=0), "float16")

@@ -55,6 +55,7 @@ def _attend(attend, backend):
 def _add_requests(add, cache_config):
     def wrong(step):
         if "slow" in _active and any("audit" in r for r in step.num_scheduled_tokens):
+            print("A slow step of the audit.", flush=True)
             time.sleep(1)
         is_wrong = _active & {"hit", "bounded replay"}
         for request in step.scheduled_new_reqs if is_wrong else ():
