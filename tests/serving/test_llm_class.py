@@ -41,8 +41,10 @@ def test_options_guards_and_a_custom_scheduler(checkpoints):
     arguments = ["-c", SCRIPT, checkpoints.trapped(), TRAP_TOKEN]
     result = run("python", *arguments, VLLM_ENABLE_V1_MULTIPROCESSING=0)
     assert result.returncode == 0, result.stderr
-    # It also schedules the audit's requests.
-    assert len(re.findall("their scheduler got (?!audit-)", result.stdout)) == 4
+    names = re.findall("their scheduler got (?!audit-)(.*)", result.stdout)
+    # Preflight sends its prompt only where the sentinel can judge it.
+    assert sum(name.startswith("preflight-") for name in names) == 1
+    assert len(names) == 5
     lines = [line for line in result.stdout.splitlines() if line.startswith("RESULT")]
     (garbage, healthy), (failed, neighbour) = (json.loads(line[7:]) for line in lines)
     assert garbage[:2] == [[0, 0, 0], "length"]
