@@ -13,6 +13,7 @@ from vllm.model_executor.layers.attention import MMEncoderAttention
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.model_inspection import collect_layer_backends
 
+from platform_plugins.kernel_choice import log_choice
 from platform_plugins.log import get_logger
 from platform_plugins.mixing import mix_into
 from platform_plugins.options import OptionError
@@ -64,7 +65,12 @@ def report_sums(
         module = model.get_submodule(layers.modules[0])
         if isinstance(module, MambaBase | MMEncoderAttention):
             continue  # `state` covers the first, and the second has no split KV
-        if name not in reductions or (verdict := in_fp32(layers.backend)):
+        if name not in reductions:
+            continue
+        if verdict := in_fp32(layers.backend):
+            if layers.backend.endswith("LinearKernel"):  # which we may have ranked
+                why = "vLLM's best with no known 16-bit sums"
+                log_choice("quantized layers", layers.backend, why)
             continue
         short.add(name)
         where = f"{layers.backend}, which runs {layers.modules[0]} and its like,"
