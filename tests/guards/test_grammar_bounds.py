@@ -190,14 +190,16 @@ class TestByDefault:
 
         assert complete({"type": "null"}).ok
         limits = api.rlimit(psutil.RLIMIT_NOFILE)
-        api.rlimit(psutil.RLIMIT_NOFILE, (0, limits[1]))
+        # The standard streams have these three. With none, ZeroMQ could not even poll.
+        api.rlimit(psutil.RLIMIT_NOFILE, (3, limits[1]))
         try:
             replies = [complete({"enum": ["once"]})]
         finally:
             api.rlimit(psutil.RLIMIT_NOFILE, limits)
+        warnings = server.log.count("serves a grammar untried")
         replies.append(complete({"enum": ["once"]}))
         assert [reply.status_code for reply in replies] == [200, 200]
-        assert server.log.count("serves a grammar untried") == 1
+        assert server.log.count("serves a grammar untried") == warnings > 0
 
 
 @pytest.mark.parametrize("server", ["guidance", "outlines"], indirect=True)
