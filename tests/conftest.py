@@ -13,6 +13,23 @@ if os.environ.get("TRITON_INTERPRET") != "1":
     collect_ignore.append("interpreted")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--lane",
+        choices=("servers", "serverless", "alone"),
+        help="the share of the tests that one of ci/test's processes runs",
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    if lane := config.getoption("--lane"):
+        items[:] = [item for item in items if _lane_of(item) == lane]
+
+
+def _lane_of(item):
+    return next(filter(item.get_closest_marker, ("alone", "serverless")), "servers")
+
+
 @pytest.fixture(scope="session")
 def checkpoints(tmp_path_factory):
     return models.Checkpoints(tmp_path_factory.mktemp("checkpoints"))

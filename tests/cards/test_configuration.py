@@ -33,7 +33,7 @@ EXPERTS = {
     "compressed experts": (Scheme("compressed-tensors", symmetric=True), {}),
 }
 
-pytestmark = pytest.mark.full
+pytestmark = [pytest.mark.full, pytest.mark.serverless]
 
 
 def describe(cases, card):
@@ -109,8 +109,7 @@ def test_auto_leaves_bfloat16_and_the_users_own_choice_alone(resolve):
 
 def test_selftest_checks_flash_attn(resolve):
     rows = [row for row in resolve("h100")["selftest"] if row[0] == "FLASH_ATTN"]
-    # Not the second: our stand-in for the kernel reads values outside the window.
-    assert [status for _, status, _ in rows[::2]] == ["PASSED", "PASSED"], rows
+    assert [status for _, status, _ in rows] == ["PASSED"] * 3, rows
 
 
 def test_selftest_checks_rocm_attn(resolve):

@@ -32,19 +32,14 @@ def results(report):
 def test_it_finds_an_overflow_and_its_cure(checkpoints, tmp_path):
     picture = tmp_path / "peaks.png"
     flags = ("--dtype=half", "--max-length=300", "--plot", picture)
-    report = doctor(overflows.smollm2(checkpoints), *flags)
+    report = doctor(overflows.smollm2_with_a_larger_stream(checkpoints), *flags)
     assert "overflows float16" in report["verdict"]
     assert "model.layers.11.mlp.down_proj" in report["verdict"]
     peaks = {layer["layer"]: layer["peak"] for layer in report["layers"]}
     assert peaks["model.layers.10"] < 65504 < peaks["model.layers.11"]
     assert report["healthy"]
     assert report["logprob_gap"] < 0.01
-    found = results(report)
-    # The words are drawn anew, and in Transformers too this model copies only some.
-    assert found.pop("copying") in ("right", "unsure")
-    assert set(found.values()) == {"right"}
-    _, unseen, near, _ = report["copying"][0]
-    assert near < unseen
+    assert set(results(report).values()) == {"right"}
     assert picture.read_bytes().startswith(b"\x89PNG")
 
 

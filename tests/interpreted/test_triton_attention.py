@@ -22,7 +22,6 @@ from platform_plugins.kernels.triton_attention import (
     launch,
     paged_attention,
 )
-from tests.support.interpreter import repair_interpreter
 
 # NumPy remarks on each infinity and NaN, which these cases make on purpose.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -35,7 +34,6 @@ SLOW = {"later chunk", "long decode", "block 544", "block 1056"}
 @pytest.fixture(autouse=True)
 def _hopper():
     """Its large tiles take the interpreter the fewest steps."""
-    repair_interpreter()
     with assume_chip(Chip("sm_90", 40)):
         yield
 

@@ -19,7 +19,6 @@ from platform_plugins.kernels.quantized.triton_gemm import (
     repack,
     unfused,
 )
-from tests.support.interpreter import repair_interpreter
 
 # NumPy remarks on each infinity and NaN, which these cases make on purpose.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -36,7 +35,6 @@ FUSED_GGUF = [
 @pytest.fixture(autouse=True)
 def _hopper():
     """Its large tiles take the interpreter the fewest steps."""
-    repair_interpreter()
     with assume_chip(Chip("sm_90", 4)):
         yield
 

@@ -17,7 +17,6 @@ from platform_plugins.kernels.quantized.triton_gemm.settings import tiling_for
 from platform_plugins.kernels.triton_attention.settings import tilings_for
 from platform_plugins.kernels.tuning.search import search
 from platform_plugins.kernels.tuning.slots import Sizes, slots
-from tests.support.interpreter import repair_interpreter
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -27,7 +26,6 @@ SMALL = Sizes(width=256, context=64, requests=2, rotated_bytes=0)
 
 @pytest.fixture(autouse=True)
 def _hopper_with_no_saved_settings(tmp_path, monkeypatch):
-    repair_interpreter()
     monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
     tuned.saved.cache_clear()
     with assume_chip(Chip("sm_90", 4)):

@@ -13,7 +13,7 @@ from tests.support.machines import full
 from tests.support.models import SMOLLM2
 from tests.support.server import PROBE, Server
 
-pytestmark = full
+pytestmark = [full, pytest.mark.alone]
 
 
 @pytest.fixture

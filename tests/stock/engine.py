@@ -18,23 +18,25 @@ import traceback
 from pathlib import Path
 
 import torch
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 import tests.support.cards.machine  # noqa: F401
 from tests.stock.device import on_the_host, unsimulated
 from tests.support.cards.describe import flatten
+from tests.support.quick_start import start_quickly
 
 _SECONDS = 60
+_executors = []
+"""Kept to the end, since an orderly shutdown would take longer than the loading."""
 
 
 def main():
-    from vllm.model_executor.models import registry
-
-    # vLLM would import itself again in a subprocess, to look at the model's class.
-    registry._run_in_subprocess = lambda inspect: inspect()
+    start_quickly()
     # Each fork would take a third of its time for these.
     installed = importlib.metadata.entry_points()
     importlib.metadata.entry_points = lambda **match: installed.select(**match)
     torch._dynamo.trace_rules.get_torch_obj_rule_map()
+    get_checkpoint_conversion_mapping("llama")
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     for line in sys.stdin:
@@ -102,6 +104,7 @@ def _load(arguments):
     # Ray's actors would not inherit the simulated card.
     kind = UniProcExecutor if backend == "ray" else Executor.get_class(config)
     executor = kind(config)
+    _executors.append(executor)
     if save_to:
         executor.save_sharded_state(save_to)
     facts, is_whole = executor.collective_rpc("facts")[0]

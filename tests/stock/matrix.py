@@ -1,6 +1,5 @@
 """Loads each case without the plugins, and with them if that works."""
 
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -54,27 +53,21 @@ class Matrix:
 
     @contextmanager
     def on(self, chip):
-        pending = []
-
-        def compare(case, arguments, stock):
-            return _compare(chip, case, stock, with_us.load(arguments))
-
         def error_of(case):
             if (key := (chip, tuple(case.items()))) not in self.errors:
                 arguments = without_us.arguments(case)
                 stock = without_us.load(arguments)
                 self.errors[key] = stock.get("error")
                 if "facts" in stock:
-                    pending.append(second_core.submit(compare, case, arguments, stock))
+                    ours = with_us.load(arguments)
+                    self.comparisons.append(_compare(chip, case, stock, ours))
             return self.errors[key]
 
         with (
             Machine(chip, self._checkpoints, plugins=False) as without_us,
             Machine(chip, self._checkpoints, plugins=True) as with_us,
-            ThreadPoolExecutor(1) as second_core,
         ):
             yield error_of
-        self.comparisons += [future.result() for future in pending]
 
 
 def _compare(chip, case, stock, ours):

@@ -12,6 +12,8 @@ from tests.stock.settings import CHIPS, DEFAULTS, NEVER_LOAD, SETTINGS
 from tests.support.machines import full
 from tests.support.versions import IS_VLLM_0_35
 
+pytestmark = pytest.mark.serverless
+
 _FLOAT32 = {"dtype": "float32", "quantization": "compressed-tensors/mxfp4"}
 # Each of these stopped a server, or changed its kernels, in an earlier release.
 REPORTED = {

@@ -2,7 +2,6 @@
 
 import re
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -38,7 +37,13 @@ def is_promised(test, failure):
     )
 
 
-@pytest.mark.parametrize("name", SUITES)
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=() if suite.starts_servers else pytest.mark.serverless)
+        for name, suite in SUITES.items()
+    ],
+)
 def test_none_newly_fails(source, tmp_path, name):
     suite = SUITES[name]
     # Some tests use GPT-2's tokens, which are too many for Triton's interpreter.
@@ -48,8 +53,7 @@ def test_none_newly_fails(source, tmp_path, name):
         folder = tmp_path / ("ours" if plugins else "stock")
         return run_tests(source, suite.paths(source), hub, folder, plugins)
 
-    with ThreadPoolExecutor(1 if suite.starts_servers else 2) as cores:
-        stock, ours = cores.map(run, (False, True))
+    stock, ours = run(plugins=False), run(plugins=True)
 
     passed = [test for test, (outcome, _) in stock.items() if outcome == "passed"]
     results = {test: ours.get(test, ("missing", "")) for test in passed}

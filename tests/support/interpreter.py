@@ -1,11 +1,10 @@
-"""Makes Triton's interpreter right for bfloat16 and float8, and faster.
+"""Makes Triton's interpreter right for bfloat16 and float8.
 
 It stores both as unsigned integers, and then multiplies, compares and casts those
 integers or rounds them wrongly. Here each such operation goes through float32.
 """
 
 import ast
-from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -13,6 +12,8 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+from tests.support.interpreter_speed import speed_up_interpreter
 
 _EMULATED = {
     "bf16": (torch.bfloat16, torch.uint16),
@@ -43,7 +44,7 @@ def _narrow(values, target):
 def repair_interpreter():
     """Safe to call more than once."""
     _repair_narrow_floats()
-    _drop_overheads()
+    speed_up_interpreter()
     _make_loop_indices_tensors()
 
 
@@ -57,33 +58,6 @@ def _make_loop_indices_tensors():
         return self.generic_visit(loop)  # which turns what is assigned into a tensor
 
     interpreter.ASTTransformer.visit_For = visit_for
-
-
-def _drop_overheads():
-    """These two took 70% of the time of an attention case."""
-    builder = interpreter.interpreter_builder
-    # It computes every integer sum twice, for assertions that are switched off.
-    builder.options = replace(builder.options, sanitize_overflow=False)
-
-    # It patches triton.language at each call of a helper; once a launch is enough.
-    launch = interpreter.GridExecutor.__call__
-    call = interpreter.InterpretedFunction.__call__
-    patched_for = set()
-
-    def launch_afresh(self, *args, **kwargs):
-        try:
-            return launch(self, *args, **kwargs)
-        finally:
-            patched_for.clear()
-
-    def call_helper(self, *args, **kwargs):
-        if self.fn.__module__ in patched_for:
-            return self.rewrite()(*args, **kwargs)
-        patched_for.add(self.fn.__module__)
-        return call(self, *args, **kwargs)
-
-    interpreter.GridExecutor.__call__ = launch_afresh
-    interpreter.InterpretedFunction.__call__ = call_helper
 
 
 def _repair_narrow_floats():

@@ -3,7 +3,6 @@
 Importing is two thirds of a small server's start-up, and the suite starts dozens.
 """
 
-import gc
 import multiprocessing
 import os
 import sys
@@ -11,16 +10,12 @@ from collections import defaultdict
 from multiprocessing import forkserver
 from unittest import mock
 
-_HEAVY_IMPORTS = [
-    "vllm.entrypoints.cli.main",
-    "vllm.entrypoints.cli.serve",
-    "vllm.entrypoints.cli.benchmark.main",
-    "vllm.entrypoints.cli.run_batch",
-    "vllm.v1.engine.core",
-    "vllm.v1.worker.gpu_worker",
-    "vllm.v1.worker.gpu.model_runner",
-    "vllm.model_executor.models.transformers",
-]
+from tests.support.quick_start import (
+    HEAVY_IMPORTS,
+    HEAVY_IMPORTS_ON_A_CARD,
+    start_quickly,
+)
+
 # Importing vLLM settles its platform, so each machine has a parent of its own.
 _parents = defaultdict(forkserver.ForkServer)
 
@@ -33,8 +28,14 @@ class ForkedVllm:
 
     def __init__(self, arguments, env, log_path, machine):
         parent = _parents[tuple(machine.items())]
-        card = ["tests.support.cards.machine"] if "SIMULATED_CARD" in machine else []
-        parent.set_forkserver_preload(card + _HEAVY_IMPORTS)
+        imports = HEAVY_IMPORTS
+        if "SIMULATED_CARD" in machine:
+            imports = [
+                "tests.support.cards.machine",
+                *imports,
+                *HEAVY_IMPORTS_ON_A_CARD,
+            ]
+        parent.set_forkserver_preload(imports)
         self._process = multiprocessing.get_context("forkserver").Process(
             target=_run, args=(arguments, env, log_path)
         )
@@ -61,9 +62,6 @@ def _python_path(env):
 
 def _run(arguments, env, log_path):
     os.setsid()
-    # A collection would touch, and so copy, every page that came from the parent.
-    gc.freeze()
-    gc.unfreeze = lambda: None
     log = os.open(log_path, os.O_WRONLY | os.O_APPEND)
     os.dup2(log, 1)
     os.dup2(log, 2)
@@ -75,12 +73,10 @@ def _run(arguments, env, log_path):
         assert "tests.support.cards.machine" in sys.modules, "its import failed"
     import torch
     from vllm.entrypoints.cli.main import main
-    from vllm.model_executor.models import registry
     from vllm.utils import system_utils
 
     torch.set_num_threads(int(env.get("OMP_NUM_THREADS", torch.get_num_threads())))
-    # vLLM would import itself again in a subprocess, to look at the model's class.
-    registry._run_in_subprocess = lambda inspect: inspect()
+    start_quickly()
     # An import asked whether CUDA exists, which torch counts as using it before a fork.
     system_utils.cuda_is_in_bad_fork = lambda: False
     main()

@@ -128,6 +128,21 @@ def smollm2(checkpoints):
     return checkpoints.save("overflowing-smollm2", build)
 
 
+def smollm2_with_a_larger_stream(checkpoints):
+    """Four times as large, which changes none of its answers."""
+
+    def build():
+        from transformers import AutoModelForCausalLM, AutoTokenizer
+
+        model = AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.bfloat16)
+        scale(model, "embed_tokens|o_proj|down_proj", 4)
+        scale(model, r"model\.norm\.weight", 1 / 4)  # since its head is tied
+        model.config.rms_norm_eps *= 4**2
+        return model, AutoTokenizer.from_pretrained(SMOLLM2)
+
+    return checkpoints.save("smollm2-with-a-larger-stream", build)
+
+
 def lora(path, folder):
     """An adapter in PEFT's layout, and the checkpoint with it merged in."""
     from transformers import AutoModelForCausalLM

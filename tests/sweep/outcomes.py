@@ -10,10 +10,10 @@ from functools import partial
 import openai
 import torch
 
-from tests.support.launcher import _HEAVY_IMPORTS
 from tests.support.machines import SMALL
 from tests.support.models import random_prompt
 from tests.support.oracle import TOLERANCE, assert_greedy, reference_logits
+from tests.support.quick_start import HEAVY_IMPORTS, start_quickly
 from tests.support.server import Server, StartupError
 from tests.support.versions import IS_VLLM_0_35
 from tests.sweep.tiny import write_gptq, write_plain
@@ -88,7 +88,7 @@ def _widen_window(model):
 def _refusal(model):
     # Not in this process: vLLM replaces config classes that the oracle needs.
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([*_HEAVY_IMPORTS, __name__])
+    context.set_forkserver_preload([*HEAVY_IMPORTS, __name__])
     with ProcessPoolExecutor(1, context) as pool:
         error = pool.submit(_configuration_error, str(model)).result()
     return error and _failure(error)
@@ -96,9 +96,8 @@ def _refusal(model):
 
 def _configuration_error(model):
     from vllm.engine.arg_utils import EngineArgs
-    from vllm.model_executor.models import registry
 
-    registry._run_in_subprocess = lambda inspect: inspect()
+    start_quickly()
     arguments = EngineArgs(model, dtype="float32", max_model_len=MAX_MODEL_LEN)
     try:
         arguments.create_engine_config()

@@ -9,6 +9,7 @@ import sys
 from logging.handlers import BufferingHandler
 
 import tests.support.cards.machine  # noqa: F401
+from tests.support.quick_start import start_quickly
 
 
 def flatten(value, path=""):
@@ -95,10 +96,9 @@ def check_attention(_):
 def main():
     import vllm.model_executor.models.transformers
     import vllm.v1.worker.gpu.model_runner  # noqa: F401
-    from vllm.model_executor.models import registry
     from vllm.platforms import current_platform
 
-    registry._run_in_subprocess = lambda inspect: inspect()
+    start_quickly()
     found = {"platform": type(current_platform).__name__}
     for name, case in json.loads(sys.argv[1]).items():
         # A process each, since a worker's choices last as long as it does.

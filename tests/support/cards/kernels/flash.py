@@ -38,6 +38,9 @@ def fwd(q, k, v, out, cu_seqlens_q, page_table, scheduler_metadata, **options):
 def varlen_fwd(block_table, alibi_slopes, **options):
     assert alibi_slopes is None
     others = {"page_table": block_table, "scheduler_metadata": None, "s_aux": None}
+    # Version 3 begins to read at the window's first key, and version 2 at its tile.
+    head_size = options["q"].shape[-1]
+    others["tile"] = 256 if head_size <= 64 else 128 if head_size <= 128 else 64
     return fwd(**options, **others)[:2]
 
 
@@ -48,7 +51,10 @@ def merge_attn_states(**arguments):
     _merge_attn_states_torch(**arguments)
 
 
-def _attend(q, k, v, softmax_scale, is_causal, window_size_left, softcap, **_):
+def _attend(q, k, v, softmax_scale, is_causal, window_size_left, softcap, tile=1, **_):
+    if window_size_left >= 0:
+        first = max(0, len(k) - len(q) - window_size_left) // tile * tile
+        k, v = k[first:], v[first:]
     k, v = (x.float().repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     scores = torch.einsum("qhd,khd->hqk", q.float(), k) * softmax_scale
     if softcap:

@@ -1,0 +1,3 @@
+from tests.support.interpreter import repair_interpreter
+
+repair_interpreter()
