@@ -13,6 +13,8 @@ from platform_plugins.hardware import Chip, find_chip
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
+    from platform_plugins.quantization.stock import Format
+
 
 class CudaPluginPlatform(GpuPlatform, CudaPlatform):
     stock_fp32_attention = (
@@ -56,6 +58,18 @@ class CudaPluginPlatform(GpuPlatform, CudaPlatform):
         # Of vLLM's other expert kernels only Humming reads every layout, in groups.
         has_other = has_humming() and group_size != -1
         return cls.chip().is_narrow("MarlinExperts") and not has_other
+
+    @classmethod
+    def keeps_experts_kernel(cls, kernel: str, weight_format: "Format") -> bool:
+        from platform_plugins.quantization.formats.small_floats import SmallFloatFormat
+
+        if "Marlin" not in kernel:
+            return False
+        if isinstance(weight_format, SmallFloatFormat):
+            # Marlin sums NVFP4 in fp32 on every chip.
+            return weight_format.encoding.name == "nvfp4"
+        # Humming accepts experts with no groups, and then fails to repack them.
+        return weight_format.group_size == -1
 
     @classmethod
     def has_only_narrow_floats(cls, encoding: str) -> bool:

@@ -36,6 +36,8 @@ _HEAVY = {
     "QuantizedGemm": "kernels.quantized.gemm",
     "PackedWeight": "kernels.quantized.weight",
     "WeightFormat": "quantization.formats.base",
+    "ENCODINGS": "kernels.quantized.dequantize",
+    "packed_method": "quantization.stock",
     "Check": "kernels.conformance.runner",
     "Verified": "kernels.conformance.runner",
     "Mismatch": "kernels.conformance.runner",

@@ -18,10 +18,14 @@ def entries() -> list[tuple[list[str], str, list[str]]]:
     """Who relies on it, a module or class of vLLM's, and the names needed there."""
     sections = tomllib.loads(Path(__file__).with_suffix(".toml").read_text())
     return [
-        (users.split(), f"vllm.{place}", " ".join(names).split())
+        (users.split(), _full_path(place), " ".join(names).split())
         for users, section in sections.items()
         for place, (_reason, *names) in section.items()
     ]
+
+
+def _full_path(place: str) -> str:
+    return place if place.startswith("transformers:") else f"vllm.{place}"
 
 
 @cache

@@ -28,34 +28,16 @@ logger = get_logger(__name__)
 
 T = TypeVar("T")
 ROLES = ("api", "scheduler", "worker")
+_SETUP_FAILURES = "platform_plugins_setup_failures"
 
 
-class Dispatcher:
-    """A `hook` is a method of the role's base class, such as `WorkerPart.loaded`."""
+class _HookCaller:
+    """A `hook` is a method of the parts' base class, such as `WorkerPart.loaded`."""
 
-    def __init__(
-        self,
-        role: str,
-        config: VllmConfig,
-        owner: object,
-        obstacles: Mapping[str, str] = {},
-    ) -> None:
-        """`owner` is vLLM's input processor, scheduler or model runner."""
-        self.config = config
-        self.options = options_of(config)
-        self.clock = Clock(config)
-        self.counts: Counter[str] = Counter()
-        """Those that have not been sent on yet."""
-        # Only a worker may import every role's modules, so it decides in the end.
-        importable_roles = ROLES[: ROLES.index(role) + 1]
-        self.off = why_off(self.options, obstacles, importable_roles)
+    def __init__(self) -> None:
+        self.parts: dict[str, Any] = {}
         self.failures: dict[str, str] = {}
         """Why, for each guard that has failed. It runs on until `turn_off`."""
-        self.parts: dict[str, Any] = {}
-        for guard in GUARDS:
-            if guard.name not in self.off and (path := getattr(guard, role)):
-                with self._catching(guard.name, "__init__"):
-                    self.parts[guard.name] = resolve_name(path)(self, owner)
 
     def call(self, hook: Callable[..., T], *args: object) -> list[T | None]:
         """Each part's result, or None for one that fails."""
@@ -75,6 +57,76 @@ class Dispatcher:
                 raise
             self._note_failure(name, hook.__name__, error)
             return None
+
+    @contextmanager
+    def _catching(self, name: str, hook: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if _is_deliberate(error):
+                raise
+            self._note_failure(name, hook, error)
+
+    def _note_failure(self, name: str, hook: str, error: Exception) -> None:
+        if name not in self.failures:
+            self.failures[name] = f"its {hook} raised {type(error).__name__}"
+            logger.error(
+                "The %s guard failed in %s, and is turned off. That is a bug in "
+                "vllm-platform-plugins.",
+                *(name, hook),
+                exc_info=error,
+            )
+
+
+class SetupDispatcher(_HookCaller):
+    """Before there is an engine. A guard that fails here never starts."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        for guard in GUARDS:
+            if guard.setup:
+                with self._catching(guard.name, "__init__"):
+                    self.parts[guard.name] = resolve_name(guard.setup)()
+
+    def check_config(self, config: VllmConfig) -> None:
+        self.call(SetupPart.check_config, config)
+        # So that they reach the engine's processes, as the options do.
+        setattr(config.device_config, _SETUP_FAILURES, dict(self.failures))
+
+    def failures_for(self, config: VllmConfig) -> dict[str, str]:
+        return self.failures | getattr(config.device_config, _SETUP_FAILURES, {})
+
+
+@cache
+def setup_dispatcher() -> SetupDispatcher:
+    return SetupDispatcher()
+
+
+class Dispatcher(_HookCaller):
+    """For the parts of one role."""
+
+    def __init__(
+        self,
+        role: str,
+        config: VllmConfig,
+        owner: object,
+        obstacles: Mapping[str, str] = {},
+    ) -> None:
+        """`owner` is vLLM's input processor, scheduler or model runner."""
+        super().__init__()
+        self.config = config
+        self.options = options_of(config)
+        self.clock = Clock(config)
+        self.counts: Counter[str] = Counter()
+        """Those that have not been sent on yet."""
+        # Only a worker may import every role's modules, so it decides in the end.
+        importable_roles = ROLES[: ROLES.index(role) + 1]
+        obstacles = {**obstacles, **setup_dispatcher().failures_for(config)}
+        self.off = why_off(self.options, obstacles, importable_roles)
+        for guard in GUARDS:
+            if guard.name not in self.off and (path := getattr(guard, role)):
+                with self._catching(guard.name, "__init__"):
+                    self.parts[guard.name] = resolve_name(path)(self, owner)
 
     async def call_async(self, hook: Callable[..., Any], *args: object) -> None:
         for name, part in list(self.parts.items()):
@@ -111,25 +163,6 @@ class Dispatcher:
             with self._catching(name, hook):
                 stack.close()
 
-    @contextmanager
-    def _catching(self, name: str, hook: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            if _is_deliberate(error):
-                raise
-            self._note_failure(name, hook, error)
-
-    def _note_failure(self, name: str, hook: str, error: Exception) -> None:
-        if name not in self.failures:
-            self.failures[name] = f"its {hook} raised {type(error).__name__}"
-            logger.error(
-                "The %s guard failed in %s, and is turned off. That is a bug in "
-                "vllm-platform-plugins.",
-                *(name, hook),
-                exc_info=error,
-            )
-
     def find(self, interface: Callable[..., T]) -> T | None:
         """The part that implements a class of `guards.shared`, if its guard is on."""
         for part in self.parts.values():
@@ -160,11 +193,6 @@ def _is_deliberate(error: Exception) -> bool:
     from vllm.exceptions import GracefulHTTPError, VLLMClientError
 
     return isinstance(error, Refusal | VLLMClientError | GracefulHTTPError)
-
-
-@cache
-def setup_parts() -> dict[str, SetupPart]:
-    return {guard.name: resolve_name(guard.setup)() for guard in GUARDS if guard.setup}
 
 
 def why_off(

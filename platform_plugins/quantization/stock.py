@@ -22,7 +22,6 @@ from vllm.scalar_type import scalar_types
 
 from platform_plugins.host import host
 from platform_plugins.kernel_choice import log_choice
-from platform_plugins.kernels.quantized.weight import NVFP4
 from platform_plugins.options import options_of
 from platform_plugins.quantization.formats.base import CheckpointError, WeightFormat
 from platform_plugins.quantization.formats.integers import IntegerFormat
@@ -96,11 +95,9 @@ def _why_ours(layer: Any, weight_format: Format, takes_float32: bool) -> str | N
     our_kernels = [kernel.name for kernel in host().hardware().quantized_gemms]
     if options_of(config).gemm_kernel in our_kernels:
         return "--gemm-kernel asks for ours"
-    if config.model_config.dtype == torch.float32 and not takes_float32:
-        # Ours take no dummy weights, and no adapters on experts.
-        is_dummy = config.load_config.load_format == "dummy"
-        if not (is_dummy or (config.lora_config and isinstance(layer, RoutedExperts))):
-            return "vLLM's kernels do not take float32"
+    lacks_float32 = config.model_config.dtype == torch.float32 and not takes_float32
+    if lacks_float32 and _ours_can_load(layer):
+        return "vLLM's kernels do not take float32"
     if isinstance(layer, VocabParallelEmbedding):  # which has no sizes yet
         wants_float32 = "logits" in host().reductions(config)
         return "vLLM's kernels give no float32 logits" if wants_float32 else None
@@ -113,6 +110,13 @@ def _why_ours(layer: Any, weight_format: Format, takes_float32: bool) -> str | N
     else:
         is_narrow = not stock_sums_in_fp32(layer, weight_format)
     return "none of vLLM's kernels for them sums in fp32" if is_narrow else None
+
+
+def _ours_can_load(layer: Any) -> bool:
+    """They take no dummy weights, and no adapters on experts."""
+    config = get_current_vllm_config()
+    has_adapters = config.lora_config and isinstance(layer, RoutedExperts)
+    return config.load_config.load_format != "dummy" and not has_adapters
 
 
 def _can_stand_in(layer: Any, weight_format: Format) -> bool:
@@ -162,13 +166,7 @@ def _with_fp32_sums(
     first = getattr(getattr(method, "experts_cls", None), "__name__", "")
     if not (wants_fp32_sums() and host().chip().is_narrow(first)):
         return method
-    if isinstance(weight_format, SmallFloatFormat):
-        # Marlin sums NVFP4 in fp32 on every chip.
-        stays = weight_format.encoding == NVFP4
-    else:
-        # Humming accepts experts with no groups, and then fails to repack them.
-        stays = weight_format.group_size == -1
-    if stays and "Marlin" in first:
+    if host().keeps_experts_kernel(first, weight_format):
         return method
     with ranking_experts():
         return vllms_method()

@@ -56,6 +56,23 @@ each_route = pytest.mark.parametrize("route", ROUTES)
 streamed_or_not = pytest.mark.parametrize("stream", [False, True])
 
 
+def ask(server, route, stream, tokens=None, **options):
+    body = {
+        k: tokens if tokens and v == 300 else v for k, v in ROUTES[route][0].items()
+    }
+    return server.post(route, **body, stream=stream, **{"temperature": 0} | options)
+
+
+def texts(reply):
+    lines = (line.removeprefix("data: ") for line in reply.text.splitlines())
+    found = []
+    for line in lines:
+        if line.startswith("{"):
+            json.loads(line, object_hook=found.append)
+    kinds = ("text", "content", "delta")
+    return "".join(v for x in found for k in kinds if type(v := x.get(k)) is str)
+
+
 class TestOverHttp:
     @pytest.fixture(scope="class")
     def server(self, checkpoints):
@@ -70,30 +87,13 @@ class TestOverHttp:
         yield
         server.probe("repair")
 
-    def ask(self, server, route, stream, tokens=None, **options):
-        body = {
-            k: tokens if tokens and v == 300 else v for k, v in ROUTES[route][0].items()
-        }
-        return server.post(route, **body, stream=stream, **{"temperature": 0} | options)
-
     @each_route
     @streamed_or_not
     def test_recovered(self, server, route, stream):
-        def texts(reply):
-            lines = (line.removeprefix("data: ") for line in reply.text.splitlines())
-            found = []
-            for line in lines:
-                if line.startswith("{"):
-                    json.loads(line, object_hook=found.append)
-            kinds = ("text", "content", "delta")
-            return "".join(
-                v for x in found for k in kinds if type(v := x.get(k)) is str
-            )
-
-        healthy = self.ask(server, route, stream, 8)
+        healthy = ask(server, route, stream, 8)
         before = server.metric("vllm:guard_recomputations_total")
         server.probe("corrupt_layer", name=LAYER, skip=3)
-        recovered = self.ask(server, route, stream, 8)
+        recovered = ask(server, route, stream, 8)
         assert texts(recovered) == texts(healthy) != ""
         assert server.metric("vllm:guard_recomputations_total") == before + 1
 
@@ -102,7 +102,7 @@ class TestOverHttp:
     def test_failed(self, server, route, stream):
         server.probe("corrupt_layer", name=LAYER, skip=3, times=99)
         tracebacks = server.log.count("Traceback")
-        reply = self.ask(server, route, stream)
+        reply = ask(server, route, stream)
         assert reply.status_code == (200 if stream else 500)
         last = reply.text.replace("data: [DONE]", "").strip().splitlines()[-1]
         assert LAYER in last
@@ -119,7 +119,7 @@ class TestOverHttp:
         _, grammar, cut_short = ROUTES[route]
         server.probe("favour_token", token=byte_tokenizer().encode(" ")[0])
         before = server.metric("vllm:guard_runaway_requests_total")
-        reply = self.ask(server, route, stream, **grammar)
+        reply = ask(server, route, stream, **grammar)
         assert cut_short in reply.text
         assert "completed" not in reply.text
         assert server.metric("vllm:guard_runaway_requests_total") == before + 1
@@ -135,7 +135,7 @@ class TestOverHttp:
     @streamed_or_not
     def test_a_background_response_that_fails(self, server, stream):
         server.probe("corrupt_layer", name=LAYER, times=99)
-        text = self.ask(server, "/v1/responses", stream, background=True).text
+        text = ask(server, "/v1/responses", stream, background=True).text
         url = f"{server.url}/v1/responses/resp_" + text.split('"resp_')[1].split('"')[0]
         while (stored := requests.get(url).json())["status"] in (
             "queued",
@@ -166,7 +166,7 @@ class TestOverHttp:
         ids=ascii,
     )
     def test_an_odd_value_is_a_400_that_names_it(self, server, route, options, field):
-        reply = self.ask(server, route, False, 2, **options)
+        reply = ask(server, route, False, 2, **options)
         assert (reply.status_code, field in reply.text) == (400, True), reply.text
 
 

@@ -76,6 +76,8 @@ def test_every_hook(serve, checkpoints, tmp_path, failing):
     if "around_add_lora" in names:
         adapter, _ = overflows.lora(model, tmp_path)
         flags = ["--enable-lora", "--lora-modules", f"a={adapter}"]
+    if "check_can_be_off" in names:
+        flags.append("--no-headroom")
     with serve(model, failing, *flags) as server:
         assert_right(server, model)
         reach(server, names, tmp_path)
@@ -91,6 +93,25 @@ def test_every_hook(serve, checkpoints, tmp_path, failing):
         if any(guard == "sentinel" and role != "api" for guard, role, _ in failing):
             off.add("recovery")
         assert server.metric("vllm:guard_enabled") == 6 - len(off)
+
+
+@full
+def test_hooks_that_fail_as_their_guard_goes_off(serve, checkpoints):
+    model = checkpoints.tiny("qwen3")
+    first = [
+        ("headroom", "worker", "before_step"),
+        ("recovery", "worker", "before_step"),
+        ("runaway", "api", "check_params"),
+        ("runaway", "scheduler", "should_stop"),
+        ("audit", "scheduler", "request_finished"),
+    ]
+    then = [(guard, role, "turn_off") for guard, role, _ in first]
+    with serve(model, first + then) as server:
+        assert_right(server, model)
+        for guard, role, _ in then:
+            assert_off(server, guard)
+            assert f"A bug in {guard.title()}{role.title()}.turn_off" in server.log
+        assert_right(server, model)
 
 
 @full

@@ -4,7 +4,7 @@ import json
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import pairwise
 
 import psutil
@@ -104,20 +104,22 @@ ORDINARY = {
 
 class Watched(Server):
     def watch(self):
-        self.cap_memory()
         reply = ask(self, constraint(regex="ab"))
         assert reply.ok, reply.text
+        self.cap_memory()  # only now have all of its processes started
         self.baseline = self.peak = self.memory()
         threading.Thread(target=self._watch, daemon=True).start()
 
     def memory(self):
-        parent, total = psutil.Process(self.process.pid), 0
-        own = parent.memory_info().rss
-        for child in parent.children(recursive=True):
+        server = psutil.Process(self.process.pid)
+        total = server.memory_info().rss
+        for child in server.children(recursive=True):
             with suppress(psutil.NoSuchProcess):
+                parent = child.parent()
                 is_fork = child.cmdline() == parent.cmdline()
-                total += max(0, child.memory_info().rss - own * is_fork)
-        return total + own
+                shared = parent.memory_info().rss if is_fork else 0
+                total += max(0, child.memory_info().rss - shared)
+        return total
 
     def _watch(self):
         with suppress(psutil.NoSuchProcess):
@@ -148,9 +150,9 @@ def beside_a_neighbour(server, options):
     return reply.result()
 
 
-@pytest.fixture(scope="class")
-def server(request):
-    backend = json.dumps({"backend": getattr(request, "param", "auto")})
+@contextmanager
+def serving(backend="auto", **env):
+    backend = json.dumps({"backend": backend})
     flags = ("--enable-auto-tool-choice", "--tool-call-parser=hermes")
     flags += (
         "--structured-outputs-config",
@@ -159,9 +161,15 @@ def server(request):
         1 << 27,
     )
     with Watched(
-        SMOLLM2, *flags, "--max-model-len=2048", env={"OMP_NUM_THREADS": "1"}
+        SMOLLM2, *flags, "--max-model-len=2048", env={"OMP_NUM_THREADS": "1"} | env
     ) as server:
         server.watch()
+        yield server
+
+
+@pytest.fixture(scope="class")
+def server(request):
+    with serving(getattr(request, "param", "auto")) as server:
         yield server
 
 
@@ -200,6 +208,22 @@ class TestByDefault:
         replies.append(complete({"enum": ["once"]}))
         assert [reply.status_code for reply in replies] == [200, 200]
         assert server.log.count("serves a grammar untried") == warnings > 0
+
+
+def test_behind_the_rust_front_end():
+    with serving("xgrammar", VLLM_USE_RUST_FRONTEND="1") as server:
+        for name in ("choices", "wide"):
+            reply = beside_a_neighbour(server, ORDINARY[name] | {"max_tokens": 20})
+            assert reply.ok, reply.text
+        for name in ("a billion items", "pattern", "regex", "hidden"):
+            reply = beside_a_neighbour(server, COSTLY[name])
+            assert reply.status_code == 400, reply.text
+            assert "The grammar of this request" in reply.text
+        assert "untried" not in server.log
+        helpers = psutil.Process(server.process.pid).children(recursive=True)
+        psutil.Process(server.process.pid).terminate()
+        _, alive = psutil.wait_procs(helpers, timeout=30)
+        assert all(p.status() == psutil.STATUS_ZOMBIE for p in alive)
 
 
 @pytest.mark.parametrize("server", ["guidance", "outlines"], indirect=True)

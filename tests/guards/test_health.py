@@ -52,7 +52,7 @@ def test_poisonous_prompts_never_make_it_unhealthy(server):
         assert server.healthy()
     time.sleep(1)
     assert server.healthy()
-    assert "canary" not in server.log
+    assert "self-check" not in server.log
 
 
 def test_nor_does_a_pause_after_them(server):

@@ -52,8 +52,11 @@ def test_an_overflow_that_nothing_cures(checkpoints):
 
 
 @full
-def test_the_llm_class_raises(checkpoints):
+@pytest.mark.parametrize("is_embedder", [False, True])
+def test_the_llm_class_raises(checkpoints, is_embedder):
     model = overflows.overflowing(checkpoints, "gpt2", before_a_gelu)
+    if is_embedder:
+        model = bert(checkpoints, AutoModel, constant)
     result = run("python", "-c", f"import vllm; vllm.LLM('{model}', dtype='float16')")
     assert result.returncode
     assert "even harmless prompts fail" in result.stderr.splitlines()[-1]

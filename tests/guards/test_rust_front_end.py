@@ -2,11 +2,19 @@
 
 import pytest
 
-from tests.guards.test_apis import CHAT_FORMAT, LAYER
+from tests.guards.test_apis import (
+    LAYER,
+    ROUTES,
+    TEMPLATE,
+    ask,
+    each_route,
+    streamed_or_not,
+    texts,
+)
 from tests.guards.test_readiness import before_a_gelu
 from tests.support import overflows
 from tests.support.machines import SMALL, full
-from tests.support.models import SMOLLM2
+from tests.support.models import byte_tokenizer, tiny_model
 from tests.support.server import PROBE, Server, startup_error
 
 pytestmark = full
@@ -23,11 +31,20 @@ def test_a_model_that_can_answer_nothing_is_refused(checkpoints):
 
 class TestServing:
     @pytest.fixture(scope="class")
-    def server(self):
-        with Server(SMOLLM2, *SMALL, *PROBE, "--max-model-len=512", env=RUST) as server:
+    def server(self, checkpoints):
+        def build():
+            return tiny_model("qwen3", vocab_size=1280), byte_tokenizer()
+
+        flags = ("--dtype=float32", "--chat-template", TEMPLATE, *SMALL, *PROBE)
+        with Server(checkpoints.save("many tokens", build), *flags, env=RUST) as server:
             yield server
 
-    def ask(self, server, **options):
+    @pytest.fixture(autouse=True)
+    def repair(self, server):
+        yield
+        server.probe("repair")
+
+    def complete(self, server, **options):
         body = {"prompt": "Once upon", "max_tokens": 8, "temperature": 0} | options
         return server.post("/v1/completions", **body)
 
@@ -41,30 +58,45 @@ class TestServing:
             ({"allowed_token_ids": list(MANY)}, "allowed_token_ids"),
             ({"stop_token_ids": list(MANY), "min_tokens": 2}, "stop_token_ids"),
             # The model's own end token makes it one too many.
-            ({"stop_token_ids": list(MANY[10:138]), "min_tokens": 2}, "stop_token_ids"),
+            (
+                {"stop_token_ids": list(MANY[300:428]), "min_tokens": 2},
+                "stop_token_ids",
+            ),
         ],
         ids=lambda value: value if isinstance(value, str) else "",
     )
     def test_a_request_that_would_stop_the_engine(self, server, options, field):
-        reply = self.ask(server, **options)
+        reply = self.complete(server, **options)
         assert (reply.status_code, field in reply.text) == (400, True), reply.text
-        assert self.ask(server).ok
+        assert self.complete(server).ok
 
-    def test_recovered(self, server):
-        healthy = self.ask(server).json()["choices"][0]["text"]
+    @each_route
+    @streamed_or_not
+    def test_recovered(self, server, route, stream):
+        healthy = texts(ask(server, route, stream, 8))
+        before = server.log.count("Recovery recomputes")
         server.probe("corrupt_layer", name=LAYER, skip=3)
-        assert self.ask(server).json()["choices"][0]["text"] == healthy
-        assert "Recovery recomputes" in server.log
-        server.probe("repair")
+        assert texts(ask(server, route, stream, 8)) == healthy != ""
+        assert server.log.count("Recovery recomputes") == before + 1
 
-    def test_failed(self, server):
-        server.probe("corrupt_layer", name=LAYER, times=99)
-        assert self.ask(server).status_code == 500
-        assert LAYER in server.log.rpartition("The sentinel fails")[2]
-        server.probe("repair")
+    @each_route
+    @streamed_or_not
+    def test_failed(self, server, route, stream):
+        before = len(server.log)
+        server.probe("corrupt_layer", name=LAYER, skip=3, times=99)
+        reply = ask(server, route, stream)
+        assert reply.status_code == (200 if stream else 500)
+        last = reply.text.replace("data: [DONE]", "").strip().splitlines()[-1]
+        is_event = stream and route == "/v1/responses"
+        assert ("response.failed" if is_event else "Internal server error") in last
+        assert LAYER in server.log[before:].partition("The sentinel fails")[2]
 
-    def test_runaway(self, server):
-        server.probe("favour_token", token=216)  # a space
-        reply = self.ask(server, max_tokens=300, **CHAT_FORMAT)
-        server.probe("repair")
-        assert reply.json()["choices"][0]["finish_reason"] == "repetition"
+    @each_route
+    @streamed_or_not
+    def test_runaway(self, server, route, stream):
+        _, grammar, cut_short = ROUTES[route]
+        server.probe("favour_token", token=byte_tokenizer().encode(" ")[0])
+        before = server.log.count("The runaway guard ends")
+        reply = ask(server, route, stream, **grammar)
+        assert cut_short.replace("repetition", "length") in reply.text
+        assert server.log.count("The runaway guard ends") == before + 1

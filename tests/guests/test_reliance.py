@@ -1,7 +1,10 @@
 """The list of what we rely on in vLLM: that it holds, is whole, and is acted on."""
 
 import ast
+import json
 import re
+from importlib.util import find_spec
+from pathlib import Path
 
 import openai
 import pytest
@@ -24,8 +27,6 @@ NOT_VLLMS = {
     *("_C", "_moe_C", "_is_avx512_bf16_supported", "_linear_pointwise"),
     *(
         "_reorder_linear_weight",
-        "_decode_special_floats",
-        "_dict_from_json_file",
         "_tied_weights_keys",
     ),
     *("_asdict", "_exit", "_max_workers", "_option_string_actions", "disabled"),
@@ -99,6 +100,35 @@ def test_it_has_every_patch_override_and_private_name():
         "_num_dirty_rows",
     } <= used
     assert used - listed - NOT_VLLMS <= {None}  # a name in a variable
+
+
+KERNEL_PATTERNS = """
+import json, tests.support.cards.machine
+from vllm.platforms import current_platform as platform
+chips = platform.hardware().chips
+names = [*platform.stock_fp32_attention, *platform.stock_fp32_gemms]
+names += [pattern for chip in chips for pattern in chip.narrow_kernels]
+print(json.dumps([names, [pattern for chip in chips for pattern in chip.gemm_order]]))
+"""
+
+
+@full
+@pytest.mark.serverless
+@pytest.mark.parametrize("card", ["t4", "rx7900"])
+def test_each_pattern_for_a_kernel_names_one(card):
+    """A kernel that vLLM renames would lose what we know of its sums."""
+    vllm = Path(find_spec("vllm").origin).parent
+    files = [*vllm.glob("model_executor/**/*.py"), *vllm.glob("v1/attention/**/*.py")]
+    source = "".join(path.read_text() for path in files)
+    classes_and_members = re.findall(r"(?m)^class (\w+)|^    ([A-Z0-9_]+) = ", source)
+    kernels = {name or member for name, member in classes_and_members}
+    kernels |= {"unquantized", "PackedLinearMethod"}  # vLLM's word for none, and ours
+    env = cards.ENVIRONMENT | {"SIMULATED_CARD": card, "PYTHONPATH": REPOSITORY}
+    result = run("python", "-c", KERNEL_PATTERNS, **env)
+    names, order = json.loads(result.stdout.splitlines()[-1])
+    unmatched = {p for p in names if not any(re.match(p, k) for k in kernels)}
+    unmatched |= {p for p in order if not any(re.search(p, k.lower()) for k in kernels)}
+    assert not unmatched
 
 
 @full

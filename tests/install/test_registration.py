@@ -7,9 +7,12 @@ import tomllib
 from importlib.metadata import version
 from pathlib import Path
 
+import gguf
 import openai
 import pytest
+import torch
 from packaging.requirements import Requirement
+from safetensors.torch import load_file, save_file
 
 from platform_plugins import api
 from tests.support.commands import fake_distribution, run, vllm_with_a_name_changed
@@ -17,6 +20,7 @@ from tests.support.models import TRAP_TOKEN, random_prompt
 from tests.support.oracle import assert_greedy
 from tests.support.server import REPOSITORY, Server, startup_error
 
+Q8_0 = gguf.GGMLQuantizationType.Q8_0
 IS_VLLM_UNTOUCHED = """
 from vllm.plugins import load_general_plugins
 load_general_plugins()
@@ -66,6 +70,29 @@ def test_a_separate_package_adds_hardware_and_a_kernel(acme, checkpoints):
         assert "acme attention ran" in server.log
         with pytest.raises(openai.InternalServerError, match="NaN"):
             server.complete([TRAP_TOKEN])
+
+
+@pytest.mark.full
+def test_a_separate_package_adds_a_format(acme, checkpoints, tmp_path):
+    plain = checkpoints.tiny("qwen3")
+    packed, rounded = (shutil.copytree(plain, tmp_path / n) for n in ("q8", "rounded"))
+    weights, blocks = load_file(plain / "model.safetensors"), {}
+    for name, weight in weights.items():
+        if name.endswith("_proj.weight"):
+            data = gguf.quantize(weight.float().numpy(), Q8_0)
+            blocks[name.replace("weight", "blocks")] = torch.from_numpy(data)
+            weight.copy_(torch.from_numpy(gguf.dequantize(data, Q8_0)))
+        else:
+            blocks[name] = weight
+    for folder, tensors in ((packed, blocks), (rounded, weights)):
+        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    config = json.loads((plain / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "acme"}
+    (packed / "config.json").write_text(json.dumps(config))
+    with Server(packed, "--dtype=float32", env={"PYTHONPATH": str(acme)}) as server:
+        choice = server.complete(random_prompt(9, 0), logprobs=0)
+        assert_greedy(rounded, choice, "float16")
+        assert "it is Acme's format" in server.log
 
 
 @pytest.mark.full

@@ -8,9 +8,14 @@ import os
 from pkgutil import resolve_name
 
 from platform_plugins.guards import GUARDS
-from platform_plugins.guards.base import ApiPart, SchedulerPart, WorkerPart
+from platform_plugins.guards.base import ApiPart, SchedulerPart, SetupPart, WorkerPart
 
-_BASES = {"api": ApiPart, "scheduler": SchedulerPart, "worker": WorkerPart}
+_BASES = {
+    "setup": SetupPart,
+    "api": ApiPart,
+    "scheduler": SchedulerPart,
+    "worker": WorkerPart,
+}
 
 
 def hooks(guard):
@@ -39,6 +44,7 @@ def _failing(hook):
 
         rank = os.environ.get("FAILING_RANK")
         if rank is None or int(rank) == get_world_group().rank:
+            print(f"A bug in {hook.__qualname__}.", flush=True)
             raise ZeroDivisionError("a bug")
         return hook(*args)
 

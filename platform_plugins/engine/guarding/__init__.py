@@ -10,7 +10,8 @@ from vllm.v1.worker.worker_base import WorkerWrapperBase
 from platform_plugins import refusals, reliance
 from platform_plugins.engine.guarding.flags import add_flags
 from platform_plugins.engine.platforms.selection import select
-from platform_plugins.guards.dispatcher import setup_parts
+from platform_plugins.guards.base import SetupPart
+from platform_plugins.guards.dispatcher import setup_dispatcher
 from platform_plugins.guards.shared.startup_errors import recording_startup_error
 from platform_plugins.host import host
 from platform_plugins.kernel_choice import check_gemm_name
@@ -31,8 +32,7 @@ def start() -> None:
         "platform_plugins.guards.shared.startup_errors:raise_recorded_errors",
     )
     reliance.start("metrics", f"{__name__}.metrics:add_to_vllms_metrics")
-    for part in setup_parts().values():
-        part.install()
+    setup_dispatcher().call(SetupPart.install)
 
     @patch(EngineArgs, "add_cli_args")
     def add_our_flags(stock: Stock, parser: Any) -> Any:
@@ -88,7 +88,6 @@ def _check_options(config: VllmConfig) -> None:
     hardware = host().hardware()
     place = hardware.name if host().is_ours else f"{hardware.name}, as its guest"
     logger.info("Serving on %s: %s.", place, select().reason)
-    for part in setup_parts().values():
-        part.check_config(config)
+    setup_dispatcher().check_config(config)
     check_gemm_name(hardware, options_of(config).gemm_kernel)
     host().reductions(config)  # raises for one that it cannot honour

@@ -58,7 +58,7 @@ class GuardedScheduler(Mixin):
         self.guards = Dispatcher("scheduler", self.vllm_config, self)
         self._errors: list[tuple[int, EngineCoreOutput]] = []
         # Before any token, the workers say which guards are on.
-        self._lacks_status = self.guards.options.guards != "off"
+        self._needs_report = self.guards.options.guards != "off"
         self._awaits_report = False
         self._first_unreported_step: float | None = None
         self._gauges: dict[str, bool] = {}
@@ -126,7 +126,7 @@ class GuardedScheduler(Mixin):
 
     def report_to_front_end(self) -> None:
         """The counts of start-up's steps need a step whose output reaches it."""
-        self._lacks_status = True
+        self._needs_report = True
 
     def fail_request(self, request: Request, cause: str, message: str) -> None:
         """The cause "parameters" gives the client a 400, and any other a 500."""
@@ -150,7 +150,7 @@ class GuardedScheduler(Mixin):
         # Where each rank schedules, one rank's failure must wait for a routine report.
         if self.guards.failures and not self.guards.clock.counts_steps:
             return True
-        if self._lacks_status:
+        if self._needs_report:
             return True
         return self.guards.any_says_yes(SchedulerPart.wants_report)
 
@@ -175,7 +175,7 @@ class GuardedScheduler(Mixin):
             if self._gauges.get(guard.name) != is_on:
                 self._gauges[guard.name] = is_on
                 self.guards.counts[ENABLED.key(guard.name)] = int(is_on)
-        self._lacks_status = self._awaits_report = False
+        self._needs_report = self._awaits_report = False
         if not reporting.is_routine:
             self.guards.call(SchedulerPart.take_report, orders, findings)
 

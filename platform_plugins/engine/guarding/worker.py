@@ -22,11 +22,11 @@ from platform_plugins.engine.guarding.scheduler import (
 from platform_plugins.engine.guarding.worker_dispatcher import WorkerDispatcher
 from platform_plugins.envs import key_compiled_code
 from platform_plugins.guards import GUARDS
-from platform_plugins.guards.base import Messages, WorkerPart
+from platform_plugins.guards.base import Messages, SetupPart, WorkerPart
 from platform_plugins.guards.dispatcher import (
     Dispatcher,
     describe,
-    setup_parts,
+    setup_dispatcher,
     why_off,
 )
 from platform_plugins.guards.shared.startup_errors import recording_startup_error
@@ -42,8 +42,8 @@ if TYPE_CHECKING:
 logger = get_logger(__name__)
 
 _BEHIND_RUST = (
-    "The Rust front end carries neither their metrics nor their verdict on /health, a "
-    "500 has its cause only in this log, and a grammar's compilation is not bounded"
+    "The Rust front end carries neither their metrics nor their verdict on /health, "
+    "and a 500 has its cause only in this log"
 )
 
 
@@ -88,9 +88,9 @@ def _conclude(dispatcher: Dispatcher, should_log: bool) -> None:
         name: part.obstacle for name, part in dispatcher.parts.items() if part.obstacle
     }
     dispatcher.off = why_off(dispatcher.options, dispatcher.off | found)
-    for name, part in setup_parts().items():
-        if name in dispatcher.off:
-            part.check_can_be_off(dispatcher.config, dispatcher.off[name])
+    for name, why in dispatcher.off.items():
+        hook = SetupPart.check_can_be_off
+        setup_dispatcher().call_part(name, hook, dispatcher.config, why)
     if should_log:
         log = logger.warning if dispatcher.off else logger.info
         states = describe(dispatcher.options, dispatcher.off)

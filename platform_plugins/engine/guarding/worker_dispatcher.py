@@ -21,8 +21,8 @@ class WorkerDispatcher(Dispatcher):
         self, config: VllmConfig, runner: GPUModelRunner, obstacles: Mapping[str, str]
     ) -> None:
         self._why_unfit_to_serve: str | None = None
-        self._lost_parts: dict[str, WorkerPart] = {}
         super().__init__("worker", config, runner, obstacles)
+        self._first_parts: dict[str, WorkerPart] = dict(self.parts)
 
     def call_together(self, hook: Callable[..., None], *args: object) -> None:
         """For a hook in which ranks wait for each other."""
@@ -34,12 +34,8 @@ class WorkerDispatcher(Dispatcher):
 
     def turn_off_failed(self) -> None:
         """All ranks call this together."""
-        if self.options.guards == "off":
-            return
-        failures = gather_failures(self.failures)
-        for name in failures.keys() & self.parts.keys():
-            self._lost_parts[name] = self.parts[name]
-        self.turn_off(failures)
+        if self.options.guards != "off":
+            self.turn_off(gather_failures(self.failures))
 
     def check_can_serve(self) -> None:
         if self._why_unfit_to_serve:
@@ -47,8 +43,9 @@ class WorkerDispatcher(Dispatcher):
 
     def check_weights_are_free(self) -> None:
         """Raises if they cannot be replaced or saved."""
-        for name, part in self._lost_parts.items():
-            if part.has_changed_model:
+        for name, part in self._first_parts.items():
+            has_failed = name in self.failures or name not in self.parts
+            if has_failed and part.has_changed_model:
                 raise Refusal(
                     f"The {name} guard changed this model and then failed, so its "
                     "weights cannot be replaced or saved until the server restarts."
@@ -62,7 +59,5 @@ class WorkerDispatcher(Dispatcher):
                 f"{error!r}. --no-{name} serves without it."
             )
             raise Refusal(self._why_unfit_to_serve) from error
-        if name in self.parts:
-            self._lost_parts[name] = self.parts[name]
         if not isinstance(error, OtherRankFailed):  # which has logged the cause
             super()._note_failure(name, hook, error)

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
     from platform_plugins.kernels.row_scan import RowScan
+    from platform_plugins.quantization.stock import Format
 
 logger = get_logger(__name__)
 
@@ -75,6 +76,11 @@ class GpuPlatform(PluginPlatform):
     @classmethod
     def has_only_narrow_experts(cls, group_size: int) -> bool:
         """Whether all of vLLM's kernels for such integer experts sum in 16 bits."""
+        return False
+
+    @classmethod
+    def keeps_experts_kernel(cls, kernel: str, weight_format: "Format") -> bool:
+        """Whether this one stays, though the chip lists it as summing in 16 bits."""
         return False
 
     @classmethod

@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 from platform_plugins.attention.hybrid import (
     has_gated_delta_layers,
@@ -109,13 +109,17 @@ class TritonlessPlatform(PluginPlatform):
     @classmethod
     def unsupported_features(cls, vllm_config: "VllmConfig") -> dict[str, object]:
         """What we have no kernels for, each with something true if it is in use."""
+        from vllm.model_executor.layers.quantization import QuantizationMethods
+
         from platform_plugins.quantization.registration import METHODS
 
         model, parallel = vllm_config.model_config, vllm_config.parallel_config
         text = model.hf_text_config
         features: dict[str, object] = {
             f"{model.quantization} quantization": (
-                model.quantization not in (None, gguf.METHOD, *METHODS)
+                # Another package's method answers for itself.
+                model.quantization in get_args(QuantizationMethods)
+                and model.quantization not in (gguf.METHOD, *METHODS)
             ),
             "state-space layers other than Qwen's gated delta net": (
                 (model.is_hybrid or model.is_attention_free)

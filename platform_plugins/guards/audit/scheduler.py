@@ -86,7 +86,6 @@ class AuditScheduler(SchedulerPart):
         self._is_condemned = False
         """Its start-up check fails now, so /health does too."""
         self._is_updating_weights = False
-        self._is_off = False
         self._outdated: WeakSet[Request] = WeakSet()
         self._examine_after = 0.0
 
@@ -119,7 +118,6 @@ class AuditScheduler(SchedulerPart):
         self._client.take(outputs)
 
     def turn_off(self) -> None:
-        self._is_off = True
         self._client.stop()
         if self._is_condemned:  # nothing would lift that any more
             self._send_notice(None)
@@ -184,6 +182,10 @@ class AuditScheduler(SchedulerPart):
 
     def _needs_plain_step(self, request: AuditRequest) -> bool:
         return _is_perturbed(request) or self._client.without is Feature.GRAPHS
+
+    @property
+    def _is_off(self) -> bool:
+        return self not in self.dispatcher.parts.values()
 
     def _is_free(self) -> bool:
         is_paused = self.scheduler.pause_state != PauseState.UNPAUSED

@@ -11,6 +11,11 @@ from vllm.config import ModelConfig, VllmConfig, model
 from platform_plugins import reliance
 from platform_plugins.guards.base import SetupPart
 from platform_plugins.options import OptionError, options_of
+from platform_plugins.refusals import Refusal
+
+
+class _NeedsHeadroom(Refusal, OptionError):
+    pass
 
 
 class Float16Setup(SetupPart):
@@ -35,7 +40,7 @@ class Float16Setup(SetupPart):
     def check_can_be_off(self, config: VllmConfig, why_off: str) -> None:
         options = options_of(config)
         if options.headroom_factors and options.runs("headroom"):
-            raise OptionError(f"--headroom-factors cannot apply: {why_off}.")
+            raise _NeedsHeadroom(f"--headroom-factors cannot apply: {why_off}.")
         self._check_dtype(config.model_config, why_off)
 
     def _check_dtype(self, config: ModelConfig, why_off: str) -> None:
@@ -44,4 +49,4 @@ class Float16Setup(SetupPart):
         try:
             self._vllms_check(config.hf_config.model_type, config.dtype)
         except ValueError as error:
-            raise ValueError(f"{error} Headroom cannot help: {why_off}.") from None
+            raise _NeedsHeadroom(f"{error} Headroom cannot help: {why_off}.") from None

@@ -18,11 +18,9 @@ def takes_a_prompt(config: VllmConfig) -> bool:
 
 
 def engine_sends_it(config: VllmConfig) -> bool:
-    """Only a front end can build a pooling request, or have all of data-parallel
-    experts' engines step together."""
-    model = config.model_config
-    steps_with_others = config.parallel_config.data_parallel_size > 1 and model.is_moe
-    return model.runner_type == "generate" and not steps_with_others
+    """Only a front end can have all of data-parallel experts' engines step together."""
+    is_data_parallel = config.parallel_config.data_parallel_size > 1
+    return not (is_data_parallel and config.model_config.is_moe)
 
 
 def conclude(failure: str | None) -> None:

@@ -6,6 +6,7 @@ import uuid
 from itertools import count
 from typing import TYPE_CHECKING
 
+from vllm import PoolingParams
 from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.v1.request import RequestStatus
 
@@ -17,12 +18,14 @@ from platform_plugins.guards.shared.stepping import step_until_idle
 from platform_plugins.log import get_logger
 
 if TYPE_CHECKING:
+    from vllm.v1.engine import EngineCoreOutput
     from vllm.v1.engine.core import EngineCore
 
 logger = get_logger(__name__)
 
 # Enough for recovery to widen every layer of a large model.
 _MOST_STEPS = 5000
+_ANSWERED = (RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPPED)
 
 
 class _HarmlessRequest(OwnRequest):
@@ -38,21 +41,29 @@ class PreflightScheduler(SchedulerPart):
         config = self.config
         if not (readiness.takes_a_prompt(config) and readiness.engine_sends_it(config)):
             return
-        if "generate" not in engine.get_supported_tasks():
-            return
-        failures = []
+        if task := harmless_prompts.text_task(engine.get_supported_tasks()):
+            self._check(engine, task)
+
+    def _check(self, engine: EngineCore, task: str) -> None:
+        failures, embeddings = [], []
         for tokens in self._prompts():
-            request = self._ask(engine, tokens)
-            if request.status == RequestStatus.FINISHED_LENGTH_CAPPED:
+            request = self._request(engine, task, tokens)
+            outputs = self._run(engine, request)
+            if request.status in _ANSWERED and task != "embed":
                 readiness.conclude(None)
                 return
-            if request.status == RequestStatus.FINISHED_ERROR and request.faults:
+            if request.status in _ANSWERED:
+                embeddings.append(outputs[-1].pooling_output)
+            elif request.status == RequestStatus.FINISHED_ERROR and request.faults:
                 fault, message = request.faults[-1]
                 if fault.model_at_fault:
                     failures.append(message)
-        if len(failures) == len(harmless_prompts.TEXTS):
+        if embeddings:
+            readiness.conclude(harmless_prompts.why_constant(embeddings))
+        elif len(failures) == len(harmless_prompts.TEXTS):
             readiness.conclude(failures[0])
-        logger.warning("Preflight's own prompt could not run, and is left out.")
+        else:
+            logger.warning("Preflight's own prompt could not run, and is left out.")
 
     def _prompts(self) -> list[list[int]]:
         model = self.config.model_config
@@ -62,23 +73,30 @@ class PreflightScheduler(SchedulerPart):
         step = self.config.scheduler_config.max_num_batched_tokens
         room = max(0, min(model.max_model_len - 2, step // 2))
         vocab_size = model.get_vocab_size()
-        return [p[:room] for p in prompts if p[:room] and max(p) < vocab_size]
+        fitting = [p[:room] for p in prompts if p[:room] and max(p) < vocab_size]
+        # Cut short, the two may be the same.
+        return [list(prompt) for prompt in dict.fromkeys(map(tuple, fitting))]
 
-    def _ask(self, engine: EngineCore, tokens: list[int]) -> OwnRequest:
+    def _request(self, engine: EngineCore, task: str, tokens: list[int]) -> OwnRequest:
+        sampling, pooling = None, None
+        if task == "generate":
+            sampling = harmless_prompts.sampling_params()
+        else:
+            pooling = PoolingParams(task=task)
+            pooling.verify(self.config.model_config)  # which fills in its defaults
         name = f"preflight-{uuid.uuid4().hex}"
-        request = _HarmlessRequest(
-            name,
-            tokens,
-            harmless_prompts.sampling_params(),
-            None,
-            cache_salt=name,
-            block_hasher=engine.request_block_hasher,
+        hasher = engine.request_block_hasher
+        return _HarmlessRequest(
+            name, tokens, sampling, pooling, cache_salt=name, block_hasher=hasher
         )
+
+    def _run(self, engine: EngineCore, request: OwnRequest) -> list[EngineCoreOutput]:
         self.scheduler.add_request(request)
         steps = count()
-        step_until_idle(engine, lambda: next(steps) >= _MOST_STEPS)
+        outputs = step_until_idle(engine, lambda: next(steps) >= _MOST_STEPS)
+        name = request.request_id
         self.scheduler.finish_requests(name, RequestStatus.FINISHED_ABORTED)
         step_until_idle(engine, lambda: False)
         # vLLM's own metrics count only its users' requests.
         self.scheduler.kv_cache_manager.make_prefix_cache_stats()
-        return request
+        return [output for output in outputs if output.request_id == name]

@@ -1,218 +1,40 @@
-"""Tries each new grammar in a sandbox, before the server does any work on it."""
+"""Tries each new grammar before the server does any work on it."""
 
 from __future__ import annotations
 
-import copy
-import hashlib
-import random
-import threading
-import time
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
-from functools import partial
-from importlib import import_module
+from concurrent.futures import Future
 from typing import TYPE_CHECKING
 
-import numpy as np
-from cachetools import TTLCache
-from vllm.exceptions import VLLMClientError
-from vllm.sampling_params import SamplingParams, check_json_nesting
-from vllm.tokenizers import get_tokenizer
-from vllm.v1.structured_output import StructuredOutputManager, backend_xgrammar
-from vllm.v1.structured_output.request import get_structured_output_key
-from vllm.v1.structured_output.utils import allocate_token_bitmask
+from vllm.v1.structured_output import backend_xgrammar
 
 from platform_plugins.guards.base import ApiPart
-from platform_plugins.guards.runaway import sandbox
-from platform_plugins.log import get_logger
+from platform_plugins.guards.runaway.trials import GrammarTrials, stock_parse
 
 if TYPE_CHECKING:
-    from vllm.pooling_params import PoolingParams
+    from vllm import PoolingParams, SamplingParams
     from vllm.v1.engine.input_processor import InputProcessor
-    from vllm.v1.structured_output.backend_types import StructuredOutputGrammar
 
     from platform_plugins.guards.dispatcher import Dispatcher
-
-logger = get_logger(__name__)
-
-THREADS = 8
-_LIBRARIES = ("xgrammar", "llguidance.hf", "vllm.v1.structured_output.backend_outlines")
-_WALK_TOKENS, _WALK_SECONDS = 32, 0.25
-_stock_parse = backend_xgrammar.validate_xgrammar_grammar
-
-
-class GrammarRefused(VLLMClientError):
-    """Not a validation error, on which vLLM would try its next backend."""
-
-    def __init__(self, why: str) -> None:
-        super().__init__(f"The grammar of this request (structured_outputs) {why}.")
 
 
 class RunawayApi(ApiPart):
     def __init__(self, dispatcher: Dispatcher, input_processor: InputProcessor) -> None:
         super().__init__(dispatcher, input_processor)
         # Each rank's trial would take its own time, and so reach its own verdict.
-        can_refuse = self.options.enforcing and not self.dispatcher.clock.counts_steps
-        self._tokenizer = self.input_processor.tokenizer if can_refuse else None
-        self._manager: StructuredOutputManager | None = None
-        self._pool = ThreadPoolExecutor(THREADS, "grammar-trial")
-        self._verdicts: TTLCache[object, Future[str]] = TTLCache(4096, ttl=3600)
-        self._verdicts_lock, self._backends_lock = threading.Lock(), threading.Lock()
-        if self._tokenizer is not None:
-            backend_xgrammar.validate_xgrammar_grammar = self._parse
+        can_refuse = self.options.enforcing and not dispatcher.clock.counts_steps
+        self._trials: GrammarTrials | None = None
+        if can_refuse and input_processor.tokenizer is not None:
+            self._trials = GrammarTrials(self.config, input_processor.tokenizer)
+            backend_xgrammar.validate_xgrammar_grammar = self._trials.parse
 
     def turn_off(self) -> None:
-        backend_xgrammar.validate_xgrammar_grammar = _stock_parse
+        backend_xgrammar.validate_xgrammar_grammar = stock_parse
 
     def pending_check(
         self, params: SamplingParams | PoolingParams
     ) -> Future[str] | None:
-        """Why the grammar is refused, or "". One that is invalid is left to vLLM."""
-        constraint = getattr(params, "structured_outputs", None)
-        if (
-            self._tokenizer is None
-            or not constraint
-            or constraint.all_constraints_none()
-        ):
-            return None
-        key = _key(params)
-        params = SamplingParams(structured_outputs=copy.copy(constraint))
-        with self._verdicts_lock:
-            if key not in self._verdicts:
-                self._verdicts[key] = self._pool.submit(self._judge, params)
-            return self._verdicts[key]
+        return self._trials.start(params) if self._trials else None
 
     def check_params(self, params: SamplingParams | PoolingParams) -> None:
-        if (verdict := self.pending_check(params)) is None:
-            return
-        if verdict.exception():  # which says nothing of the grammar's next request
-            with self._verdicts_lock:
-                self._verdicts.pop(_key(params), None)
-        _obey(verdict.result)
-
-    def _parse(self, params: SamplingParams) -> None:
-        """vLLM parses some grammars as it reads a request, before it has a verdict."""
-        key = "parse", _key(params)
-        with self._verdicts_lock:
-            known = self._verdicts.get(key) or self._verdicts.get(key[1])
-        if known is not None and known.done() and not known.exception():
-            _obey(known.result)
-        else:
-            _obey(partial(self._try_parsing, key, params))
-        _stock_parse(params)
-
-    def _try_parsing(self, key: object, params: SamplingParams) -> str:
-        def parse() -> str:
-            with suppress(Exception):  # which the caller then gets from vLLM itself
-                _stock_parse(params)
-            return ""
-
-        verdict: Future[str] = Future()
-        verdict.set_result(_bounded(parse))
-        with self._verdicts_lock:
-            self._verdicts[key] = verdict
-        return verdict.result()
-
-    def _judge(self, params: SamplingParams) -> str:
-        while (why := _bounded(partial(self._try, params))).startswith("?"):
-            # Reading the vocabulary is slow, so every later fork inherits the result.
-            with self._backends_lock:
-                self._manager = self._manager or self._new_manager()
-                try:
-                    self._manager._get_backend(why[1:])
-                except OSError:
-                    raise
-                except Exception as error:  # noqa: BLE001 - the client gets it
-                    return f"needs {why[1:]}, which cannot read this model: {error}"
-        return why
-
-    def _new_manager(self) -> StructuredOutputManager:
-        manager, model = StructuredOutputManager(self.config), self.config.model_config
-        if model.enable_prompt_embeds:
-            # vLLM has added a token to this process's tokenizer, and not the engine's.
-            manager.tokenizer = get_tokenizer(
-                model.tokenizer,
-                tokenizer_mode=model.tokenizer_mode,
-                revision=model.tokenizer_revision,
-                trust_remote_code=model.trust_remote_code,
-            )
-        return manager
-
-    def _try(self, params: SamplingParams) -> str:
-        """In the sandbox. "?name" asks for that backend."""
-        backend_xgrammar.validate_xgrammar_grammar = _stock_parse
-        model, constraint = self.config.model_config, params.structured_outputs
-        try:
-            params._validate_structured_outputs(
-                model, self.config.structured_outputs_config, self._tokenizer
-            )
-        except Exception:  # noqa: BLE001 - the caller then gets it from vLLM itself
-            return ""
-        backend = self._manager and self._manager.backends.get(constraint._backend)
-        if not backend:
-            return f"?{constraint._backend}"
-        if constraint.disable_any_whitespace:
-            backend.disable_any_whitespace = True
-        build = partial(backend.compile_grammar, *get_structured_output_key(constraint))
-        try:
-            _walk(sandbox.in_background(build), model.get_vocab_size())
-        except OSError:
-            raise
-        except Exception as error:  # noqa: BLE001 - the client gets it
-            return f"does not compile: {str(error).strip()}"
-        return ""
-
-
-def _obey(verdict: Callable[[], str]) -> None:
-    try:
-        why = verdict()
-    except sandbox.Killed:
-        why = "was ended by the system as it compiled, perhaps for want of memory"
-    except OSError as error:
-        logger.warning("The runaway guard serves a grammar untried: %r.", error)
-        return
-    if why:
-        raise GrammarRefused(why)
-
-
-def _bounded(work: Callable[[], str]) -> str:
-    """Why the grammar is refused, or ""."""
-    for module in _LIBRARIES:  # or each fork would, and be charged for it
-        import_module(module)
-    try:
-        return sandbox.run_bounded(work)
-    except sandbox.TooCostly as why:
-        return str(why)
-
-
-def _walk(grammar: StructuredOutputGrammar, vocab_size: int) -> None:
-    """Takes a few tokens at random. The engine meters those that a model takes."""
-    mask, chance = allocate_token_bitmask(1, vocab_size), random.Random(0)
-    deadline = time.process_time() + _WALK_SECONDS
-    for _ in range(_WALK_TOKENS):
-        sandbox.beat()
-        if grammar.is_terminated() or time.process_time() > deadline:
-            return
-        grammar.fill_bitmask(mask, 0)
-        if why := why_given_up(grammar):
-            raise ValueError(why)
-        bits = np.unpackbits(mask.numpy().view(np.uint8), bitorder="little")
-        if not len(allowed := np.flatnonzero(bits[:vocab_size])):
-            return
-        grammar.accept_tokens("trial", [int(allowed[chance.randrange(len(allowed))])])
-
-
-def why_given_up(grammar: StructuredOutputGrammar) -> str:
-    """llguidance bounds its own work, and then allows only the end token."""
-    matcher = getattr(grammar, "ll_matcher", None)
-    return str(matcher.get_error()).partition("\n")[0] if matcher else ""
-
-
-def _key(params: SamplingParams) -> bytes:
-    constraint = params.structured_outputs
-    # vLLM's limit on depth, before anything here recurses.
-    check_json_nesting(constraint.json)
-    check_json_nesting(constraint.structural_tag, structural_tag=True)
-    key = get_structured_output_key(constraint), constraint.disable_any_whitespace
-    return hashlib.sha256(ascii(key).encode()).digest()
+        if self._trials:
+            self._trials.check(params)

@@ -19,12 +19,14 @@ from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.structured_output.backend_types import StructuredOutputGrammar
 
-from platform_plugins.guards.runaway.api import THREADS, why_given_up
 from platform_plugins.guards.runaway.sandbox import MAX_STALL_SECONDS
+from platform_plugins.guards.runaway.trials import THREADS, why_given_up
 from platform_plugins.mixing import mix_into, unmix
 
 if TYPE_CHECKING:
     from vllm.v1.structured_output.backend_types import StructuredOutputBackend
+
+    from platform_plugins.guards.runaway.trial_process import TrialProcess
 
 T = TypeVar("T")
 
@@ -88,8 +90,8 @@ class MeteredGrammar(StructuredOutputGrammar):
 
 
 class MeteredGrammars(StructuredOutputManager):
-    def start(self, is_timed: bool) -> None:
-        self._is_timed = is_timed
+    def start(self, is_timed: bool, trials: TrialProcess | None) -> None:
+        self._is_timed, self._trials = is_timed, trials
         self.dropped: dict[str, str] = {}
         """Why, for each request that no grammar constrains any more."""
         # vLLM has one for two cores, so a slow grammar would hold up the others.
@@ -98,7 +100,7 @@ class MeteredGrammars(StructuredOutputManager):
 
     def stop(self, requests: Iterable[Request]) -> None:
         """A grammar that is dropped from now on would leave its output free."""
-        self._is_timed = False
+        self._is_timed, self._trials = False, None
         for request in requests:
             if state := request.structured_output_request:
                 unmix(state.grammar, MeteredGrammar)
@@ -106,6 +108,8 @@ class MeteredGrammars(StructuredOutputManager):
     def _create_grammar(
         self, request: Request, backend: StructuredOutputBackend
     ) -> Any:
+        if trials := self._trials:
+            trials.check(request.sampling_params)
         # vLLM accepts the request's own setting, and then uses only the server's.
         if request.sampling_params.structured_outputs.disable_any_whitespace:
             backend = copy.copy(backend)

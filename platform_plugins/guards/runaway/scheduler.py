@@ -6,12 +6,14 @@ from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
+import vllm.envs
 from vllm.v1.request import Request, RequestStatus
 
 from platform_plugins.guards.base import Messages, SchedulerPart
 from platform_plugins.guards.runaway import RUNAWAY, runs
-from platform_plugins.guards.runaway.api import GrammarRefused
 from platform_plugins.guards.runaway.grammar_meter import MeteredGrammars
+from platform_plugins.guards.runaway.trial_process import TrialProcess
+from platform_plugins.guards.runaway.trials import GrammarRefused
 from platform_plugins.log import get_logger
 from platform_plugins.mixing import mix_into
 
@@ -34,7 +36,9 @@ class RunawayScheduler(SchedulerPart):
         self._meter: MeteredGrammars | None = None
         if self._tokenizer is not None and self.options.enforcing:
             self._meter = mix_into(grammars, MeteredGrammars)
-            self._meter.start(is_timed=not self.dispatcher.clock.counts_steps)
+            is_behind_rust = vllm.envs.VLLM_USE_RUST_FRONTEND
+            trials = TrialProcess(self.config) if is_behind_rust else None
+            self._meter.start(not self.dispatcher.clock.counts_steps, trials)
 
     def inspect_output(self, output: ModelRunnerOutput, orders: Messages) -> None:
         self._fail_dropped()
@@ -72,6 +76,8 @@ class RunawayScheduler(SchedulerPart):
             self._next_look[request] = self.scheduler.max_model_len
             return False
         request.status = RequestStatus.FINISHED_REPETITION
+        if vllm.envs.VLLM_USE_RUST_FRONTEND:  # which would call a response complete
+            request.status = RequestStatus.FINISHED_LENGTH_CAPPED
         request.stop_reason = f"runaway_{cause}"
         return True
 

@@ -28,13 +28,13 @@ if TYPE_CHECKING:
 
 logger = get_logger(__name__)
 
-FAILURES_BEFORE_CANARY = 3
+FAILURES_BEFORE_SELF_CHECK = 3
 
 
 class SentinelApi(ApiPart):
     _why_failing: str | None = None
-    _canary: asyncio.Task[None] | None = None
-    _due_at = FAILURES_BEFORE_CANARY
+    _self_check: asyncio.Task[None] | None = None
+    _due_at = FAILURES_BEFORE_SELF_CHECK
 
     def check_request(self, request: EngineCoreRequest) -> None:
         if not self.options.enforcing:
@@ -54,11 +54,11 @@ class SentinelApi(ApiPart):
                 )
 
     def check_health(self, engine: AsyncLLM) -> None:
-        """Never waits: on a busy server the canary queues like any other request."""
+        """Never waits: on a busy server its own prompt queues like any other."""
         suspect = self._why_failing or ModelFault.count >= self._due_at
-        if suspect and (self._canary is None or self._canary.done()):
-            self._due_at = ModelFault.count + FAILURES_BEFORE_CANARY
-            self._canary = asyncio.create_task(self._judge(engine))
+        if suspect and (self._self_check is None or self._self_check.done()):
+            self._due_at = ModelFault.count + FAILURES_BEFORE_SELF_CHECK
+            self._self_check = asyncio.create_task(self._judge(engine))
         if self._why_failing:
             raise GracefulHTTPError(
                 f"Even harmless prompts fail. {self._why_failing}",
@@ -69,11 +69,11 @@ class SentinelApi(ApiPart):
         try:
             failure = await why_unable(engine)
         except RetryableRequestError as error:  # a paused engine
-            logger.warning("The health canary was turned away: %s", error)
+            logger.warning("The self-check for /health was turned away: %s", error)
             self._due_at = 0  # the next check asks again
             return
         except Exception:
-            logger.exception("The health canary could not run.")
+            logger.exception("The self-check for /health could not run.")
             return
         if failure and not self._why_failing:
             logger.error("/health is now 503: a harmless prompt fails too. %s", failure)
@@ -82,4 +82,4 @@ class SentinelApi(ApiPart):
                 "/health is 200 again: the device answers a harmless prompt."
             )
         self._why_failing = failure
-        self._due_at = ModelFault.count + FAILURES_BEFORE_CANARY
+        self._due_at = ModelFault.count + FAILURES_BEFORE_SELF_CHECK

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import uuid
+from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -33,9 +34,18 @@ def sampling_params() -> SamplingParams:
     return SamplingParams(max_tokens=2, temperature=0, ignore_eos=True, seed=0)
 
 
+def text_task(supported: Collection[str]) -> str | None:
+    return next((task for task in _TEXT_TASKS if task in supported), None)
+
+
+def why_constant(embeddings: list[torch.Tensor]) -> str | None:
+    if len(embeddings) == 2 and torch.equal(*embeddings):
+        return f"It gives every text the same embedding. {DAMAGED_WEIGHTS}"
+    return None
+
+
 async def why_unable(engine: AsyncLLM) -> str | None:
-    tasks = await engine.get_supported_tasks()
-    if (task := next((t for t in _TEXT_TASKS if t in tasks), None)) is None:
+    if (task := text_task(await engine.get_supported_tasks())) is None:
         return None
     failures, vectors = [], []
     prompts: list[dict[str, Any]] = [{"prompt": text} for text in TEXTS]
@@ -50,13 +60,11 @@ async def why_unable(engine: AsyncLLM) -> str | None:
         if task != "embed":
             return None
         vectors.append(output.outputs.data)
-    if len(vectors) == 2 and torch.equal(*vectors):
-        return f"It gives every text the same embedding. {DAMAGED_WEIGHTS}"
-    return None if vectors else failures[0]
+    return why_constant(vectors) if vectors else failures[0]
 
 
 async def _ask(engine: AsyncLLM, task: str, prompt: dict[str, Any]) -> Any:
-    name = f"health-canary-{uuid.uuid4().hex}"
+    name = f"self-check-{uuid.uuid4().hex}"
     # The salt keeps it from a cached prefix, and from recovery's memory of failures.
     prompt = {**prompt, "cache_salt": name}
     if task == "generate":

@@ -3,25 +3,32 @@
 import threading
 from collections.abc import Callable
 
-from vllm.v1.engine import EngineCoreRequestType, core
+from vllm.v1.engine import EngineCoreOutput, EngineCoreRequestType, core
 
 from platform_plugins.guards.shared.startup_errors import StartupError
 from platform_plugins.mixing import replaced
 
 
-def step_until_idle(engine: core.EngineCore, must_stop: Callable[[], bool]) -> None:
-    """No client is there yet to take the outputs."""
+def step_until_idle(
+    engine: core.EngineCore, must_stop: Callable[[], bool]
+) -> list[EngineCoreOutput]:
+    """Returns the outputs, which no client is there yet to take."""
+    outputs: list[EngineCoreOutput] = []
     with replaced(engine.scheduler, "make_stats", lambda *_, **__: None):
         while engine.scheduler.has_requests() or engine.batch_queue:
             if must_stop():
-                return
+                break
             try:
-                engine.post_step(engine.step_fn()[1])
+                by_client, has_run_model = engine.step_fn()
+                engine.post_step(has_run_model)
             except Exception as error:  # no engine can go on after half a step
                 raise StartupError(
                     f"{type(error).__name__}: {error} That ended a step of the "
                     "start-up checks, which --no-audit and --no-preflight leave out."
                 ) from error
+            for batch in (by_client or {}).values():
+                outputs += batch.outputs
+    return outputs
 
 
 def wake_after(engine: core.EngineCore, seconds: float) -> None:
