@@ -14,7 +14,7 @@ test: lint
 
 test-full: lint .venv/oldest/installed
 	ci/test
-	VENV=.venv/oldest ci/test
+	VENV=.venv/oldest ci/test -m "not full or each_release"
 
 lint: .venv/installed
 	ci/lint

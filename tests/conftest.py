@@ -27,6 +27,8 @@ def pytest_collection_modifyitems(config, items):
 
 
 def _lane_of(item):
+    if item.path.parent.name in ("kernels", "operations", "unit"):
+        return "serverless"
     return next(filter(item.get_closest_marker, ("alone", "serverless")), "servers")
 
 

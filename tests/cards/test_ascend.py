@@ -187,6 +187,7 @@ def test_a_hybrid_model_copies_no_pool_of_states(checkpoints):
 
 
 @full
+@pytest.mark.each_release
 def test_prompt_embeddings(checkpoints):
     model = checkpoints.tiny("qwen3")
     saved = io.BytesIO()

@@ -93,6 +93,7 @@ def test_a_cure_that_folds_into_the_weights_keeps_the_graphs(checkpoints):
 
 
 @full
+@pytest.mark.each_release
 def test_a_draft_model_follows_the_target_out_of_its_graphs_and_back(checkpoints):
     model = overflows.overflowing(checkpoints, "qwen3", overflows.rare_stream)
     flags = ("--speculative-config.method=draft_model", *HALF, *PROBE)
@@ -174,6 +175,7 @@ def test_the_audits_noise_takes_no_more_memory_than_profiling_saw(checkpoints):
         ([], True),
     ],
 )
+@pytest.mark.each_release
 def test_terms_that_cancel_on_a_t4(checkpoints, tmp_path, flags, is_right):
     def cancelling(model):
         """Two equal units, far apart in a long sum, add 200,000 and take it away."""

@@ -10,6 +10,8 @@ from platform_plugins.engine.platforms.selection import select
 from platform_plugins.hardware import find_chip
 from rocm_plugin import detection as amd
 
+pytestmark = pytest.mark.serverless
+
 
 @pytest.fixture
 def machine(tmp_path, monkeypatch):

@@ -8,7 +8,7 @@ from tests.support.models import random_prompt
 from tests.support.oracle import assert_greedy
 from tests.support.server import PROBE, Server
 
-pytestmark = pytest.mark.full
+pytestmark = [pytest.mark.full, pytest.mark.each_release]
 FLAGS = (
     "--dtype=float16",
     "--enable-sleep-mode",

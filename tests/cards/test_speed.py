@@ -49,6 +49,7 @@ print(*gpu.matmuls(), *gpu.small_attention(), sep="\\n")
 """
 
 
+@pytest.mark.serverless
 def test_the_benchmarks_kernels():
     """It checks each kernel's result before it times it."""
     card = {"SIMULATED_CARD": "h100", **cards.ENVIRONMENT}

@@ -13,6 +13,8 @@ from tests.support.quantize import Scheme, write_quantized
 from tests.support.server import PROBE, Server
 from tests.support.versions import IS_VLLM_0_35
 
+pytestmark = pytest.mark.each_release
+
 PROMPT = random_prompt(20, seed=0)
 
 

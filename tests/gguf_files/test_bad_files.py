@@ -15,6 +15,8 @@ from tests.support import gguf_models
 from tests.support.gguf_models import contents
 from tests.support.gguf_writer import write_gguf
 
+pytestmark = pytest.mark.serverless
+
 NORM = "blk.1.ffn_norm.weight"
 HUGE = struct.pack("<Q", 2**62)
 

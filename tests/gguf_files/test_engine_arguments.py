@@ -28,6 +28,8 @@ from importlib.metadata import entry_points
 from vllm.engine.arg_utils import EngineArgs
 import vllm.plugins
 
+pytestmark = [pytest.mark.serverless, pytest.mark.each_release]
+
 plugins = entry_points(group="vllm.general_plugins")
 for name in sys.argv[2:]:
     plugins[name].load()()

@@ -4,6 +4,8 @@ import pytest
 
 from platform_plugins.quantization.gguf.reference import is_gguf, locate
 
+pytestmark = pytest.mark.serverless
+
 
 @pytest.mark.parametrize(
     ("name", "expected"),

@@ -14,6 +14,8 @@ from tests.support.gguf_models import contents, llama_cpp
 from tests.support.gguf_writer import byte_level_fields, write_gguf
 from tests.support.models import SMOLLM2
 
+pytestmark = pytest.mark.serverless
+
 TEXTS = [
     "The capital of France is Paris.",
     "It's 12345.678  or   9 000,\tI'LL say\n\n  ok?\n",

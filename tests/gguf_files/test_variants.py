@@ -9,7 +9,7 @@ from tests.gguf_files.test_bad_files import refusal
 from tests.gguf_files.test_weights import restore
 from tests.support.gguf_writer import rewrite_gguf
 
-pytestmark = pytest.mark.full
+pytestmark = [pytest.mark.full, pytest.mark.serverless]
 PATTERN = "attention.sliding_window_pattern"
 
 

@@ -13,7 +13,7 @@ from platform_plugins.quantization.gguf.folders import tokenizer_folder
 from tests.support.gguf_converter import llama_cpp_source
 from tests.support.gguf_models import llama_cpp
 
-pytestmark = pytest.mark.full
+pytestmark = [pytest.mark.full, pytest.mark.serverless]
 WITH_IDS = """command-r deepseek-coder deepseek-llm falcon gemma-4 gpt-2 llama-bpe
 llama-spm mpt phi-3 qwen2 qwen35 refact starcoder"""
 TEXTS = ["Hello  world, it's 12345!", "  caf\u00e9 \u4f60\u597d\n\n\U0001f999 x"]

@@ -17,6 +17,8 @@ from tests.support.gguf_models import FAMILIES, contents, dequantized_model
 from tests.support.gguf_writer import rope_factors, write_gguf
 from tests.support.models import random_prompt
 
+pytestmark = pytest.mark.serverless
+
 
 def restore(path, cache, keep_packed=True):
     """The file's config, and each tensor as a layer would multiply by it."""

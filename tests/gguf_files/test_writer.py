@@ -6,6 +6,8 @@ import torch
 
 from tests.support.gguf_models import FAMILIES, llama_cpp, source_model
 
+pytestmark = pytest.mark.serverless
+
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_llama_cpp_computes_the_source_models_logits(files, tmp_path, family):

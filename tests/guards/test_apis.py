@@ -13,6 +13,8 @@ from tests.support.oracle import reference_logits
 from tests.support.overflows import trapped_in
 from tests.support.server import PROBE, REPOSITORY, Server
 
+pytestmark = pytest.mark.each_release
+
 LAYER = "model.layers.1.mlp.down_proj"
 SCHEMA = {"type": "object", "properties": {"a": {"type": "string"}}, "required": ["a"]}
 FORMAT = {"type": "json_schema", "name": "a", "schema": SCHEMA}

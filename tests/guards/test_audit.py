@@ -198,6 +198,7 @@ def test_observing_only_says_so(model):
 
 @full
 @pytest.mark.timeout(120)
+@pytest.mark.each_release
 def test_it_asks_for_no_prompt_that_a_step_cannot_hold(tmp_path):
     # vLLM 0.35 turns chunked prefill off for this model, and keeps the short step.
     model = write_plain("HrmTextForCausalLM", tmp_path)

@@ -17,6 +17,8 @@ from tests.support.models import random_prompt
 from tests.support.oracle import assert_greedy
 from tests.support.server import PROBE, Server
 
+pytestmark = pytest.mark.each_release
+
 FLAGS = (*SMALL, *PROBE, "--dtype=float16")
 # A server has one failing hook from each. Recovery goes off with the sentinel.
 _LANES = (

@@ -13,6 +13,8 @@ from tests.support.machines import full
 from tests.support.models import VOCAB_SIZE, byte_tokenizer
 from tests.support.server import Server, startup_error
 
+pytestmark = pytest.mark.each_release
+
 HALF = "--dtype=float16"
 
 

@@ -17,7 +17,7 @@ from tests.support.machines import SMALL, full
 from tests.support.models import byte_tokenizer, tiny_model
 from tests.support.server import PROBE, Server, startup_error
 
-pytestmark = full
+pytestmark = [full, pytest.mark.each_release]
 RUST = {"VLLM_USE_RUST_FRONTEND": "1"}
 MANY = range(1100)
 

@@ -41,6 +41,7 @@ def test_it_holds(user):
 
 @full
 @pytest.mark.parametrize("card", [None, "t4", "rx7900"])
+@pytest.mark.serverless
 def test_each_platform_finds_itself_fit(card):
     env = cards.ENVIRONMENT | {"SIMULATED_CARD": card} if card else {}
     code = "import tests.support.cards.machine;" if card else ""
@@ -105,6 +106,8 @@ def test_it_has_every_patch_override_and_private_name():
 KERNEL_PATTERNS = """
 import json, tests.support.cards.machine
 from vllm.platforms import current_platform as platform
+
+pytestmark = pytest.mark.each_release
 chips = platform.hardware().chips
 names = [*platform.stock_fp32_attention, *platform.stock_fp32_gemms]
 names += [pattern for chip in chips for pattern in chip.narrow_kernels]

@@ -16,6 +16,8 @@ from tests.support.versions import IS_VLLM_0_35
 
 RELEASE = "0.35.0rc1"
 pytestmark = [
+    pytest.mark.each_release,
+    pytest.mark.serverless,
     pytest.mark.full,
     pytest.mark.skipif(not IS_VLLM_0_35, reason="vllm-ascend is for vLLM 0.35"),
 ]

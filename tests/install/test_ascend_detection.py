@@ -15,6 +15,8 @@ from platform_plugins.engine.platforms.selection import select
 from platform_plugins.hardware import Presence
 from tests.support.commands import fake_distribution, run
 
+pytestmark = pytest.mark.serverless
+
 SATURATING = [("INF_NAN_MODE_ENABLE", "0"), ("INF_NAN_MODE_FORCE_DISABLE", "1")]
 CUDA_TORCH = {"version": "2.14.0+cu130", "cuda": "13.0"}
 

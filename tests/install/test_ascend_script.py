@@ -36,6 +36,8 @@ for name, version in (pin.split("==") for pin in pins):
 """
 INFO = """
 import os
+
+pytestmark = pytest.mark.serverless
 def main(arguments): print("Selected hardware:", os.environ.get("SELECTED", "ascend"))
 """
 

@@ -14,6 +14,8 @@ from platform_plugins.quantization.formats.settings import normalize, parse_sett
 from platform_plugins.quantization.layers.collector import split_input
 from tests.support.quantize import Scheme
 
+pytestmark = pytest.mark.serverless
+
 SHAPE = (96, 256)
 SCHEMES = [
     *(Scheme("awq", group_size=size) for size in (32, 128, -1)),

@@ -48,7 +48,7 @@ class TestQwen2WithATiedHead:
         edit = overflows.huge_scores
         return overflows.overflowing(checkpoints, "qwen2", edit, rope_theta=1e12)
 
-    @on("nvidia", quick=False)
+    @on("nvidia")
     def test_scores_beyond_float16(self, model, card):
         narrow = AutoModelForCausalLM.from_pretrained(
             model, dtype=torch.float16, attn_implementation="eager"
@@ -70,9 +70,8 @@ class TestQwen2WithATiedHead:
 @pytest.mark.parametrize(
     ("card", "limit", "ending"),
     # At a token a second, a simulated card shows only that the regex is obeyed.
-    [(None, 1024, "repetition"), ("t4", 20, "length")],
+    [(None, 1024, "repetition"), pytest.param("t4", 20, "length", marks=full)],
 )
-@full
 def test_llama_3_under_a_regex_for_a_yaml_list(checkpoints, card, limit, ending):
     pattern = r'(- "[^"\n]*"\n)+'
     rope = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0}
@@ -139,7 +138,7 @@ class TestQwen35AwqOnARadeon:
         text = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
         return text, chunks[-1].choices[0].finish_reason
 
-    @on("radeon", quick=False)
+    @on("radeon")
     def test_nan_part_way_through_a_string(self, checkpoints, tmp_path, card):
         skipped = ["visual", "in_proj_a", "in_proj_b"]
         model, _ = write_quantized(
@@ -188,7 +187,7 @@ class TestQwen35AwqOnARadeon:
                 assert isinstance(partial_json_parser.loads(text), dict)
 
 
-@on("ascend", quick=False)
+@on("ascend")
 def test_a_long_prompt_under_tensor_parallel_with_a_reasoning_parser(checkpoints, card):
     def build():
         model = tiny_model(
@@ -208,7 +207,7 @@ def test_a_long_prompt_under_tensor_parallel_with_a_reasoning_parser(checkpoints
     assert_greedy(server.model, choice, "float16")
 
 
-@on(quick=False)
+@on()
 def test_three_questions_about_one_image(checkpoints, tmp_path, card):
     path, model, processor = multimodal.llava(checkpoints, overflows.stream)
     image, url = multimodal.picture(0)

@@ -1,7 +1,5 @@
 """Whatever loads in stock vLLM loads with the plugins, and on the same kernels."""
 
-from collections import Counter
-
 import pytest
 
 from tests.stock import differences
@@ -73,6 +71,15 @@ def assert_no_harm(comparisons):
     assert not harms, "\n\n".join(f"{harm}: {where}" for harm, where in harms.items())
 
 
+def rows_seen(matrix):
+    return {
+        row
+        for found in matrix.comparisons
+        for row in DIFFERENCES
+        if any(row.explains(found, fact) for fact in found.changes)
+    }
+
+
 @pytest.mark.parametrize(
     "chip", ["rtx3090", *(pytest.param(c, marks=full) for c in ("t4", "a100", "h100"))]
 )
@@ -92,20 +99,27 @@ class TestEveryPair:
         assert_no_harm(matrix.comparisons)
 
     def test_the_table_lists_nothing_else(self, matrix):
-        seen = Counter(
-            row
-            for found in matrix.comparisons
-            for row in DIFFERENCES
-            if any(row.explains(found, fact) for fact in found.changes)
-        )
+        seen = rows_seen(matrix)
         rows = [row for row in DIFFERENCES if IS_VLLM_0_35 or not row.only_on_0_35]
-        assert [row.change for row in rows if not seen[row]] == []
+        assert [row.change for row in rows if row not in seen] == []
 
     def test_every_value_takes_part(self, matrix):
         """A value that is new in vLLM may need a checkpoint or arguments to load."""
         loaded = set().union(*matrix.cover.witnesses.values())
         missing = [value for value in matrix.cover.values if value not in loaded]
         assert [pair for pair in missing if pair[1] not in NEVER_LOAD] == []
+
+
+@full
+@pytest.mark.each_release
+@pytest.mark.skipif(not IS_VLLM_0_35, reason="the newest release tries every pair")
+def test_each_value_on_the_chips_where_we_change_most(files):
+    some = Matrix(files, SETTINGS)
+    for chip in ("t4", "rx7900"):
+        with some.on(chip) as error_of:
+            some.cover.try_values(chip, error_of)
+    assert_no_harm(some.comparisons)
+    assert {row for row in DIFFERENCES if row.only_on_0_35} <= rows_seen(some)
 
 
 def test_the_manual_has_the_table():

@@ -10,7 +10,7 @@ from tests.stock.upstream.suites import SUITES, fetch_tests, run_tests
 from tests.support.machines import full
 from tests.support.models import VOCAB_SIZE
 
-pytestmark = full
+pytestmark = [full, pytest.mark.each_release]
 
 # For each promise of ours, the tests that contradict it and how they then fail.
 PROMISES = {

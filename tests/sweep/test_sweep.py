@@ -5,7 +5,7 @@ import pytest
 from tests.sweep import page
 from tests.sweep.outcomes import FAULTS, RIGHT, architectures, outcomes
 
-pytestmark = pytest.mark.full
+pytestmark = [pytest.mark.full, pytest.mark.each_release]
 
 
 @pytest.mark.parametrize("architecture", architectures(), ids=page.short)

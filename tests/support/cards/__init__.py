@@ -45,6 +45,8 @@ ENVIRONMENT = {
     "TRITON_INTERPRET": "1",
     "CUDA_VISIBLE_DEVICES": "",
     "HIP_VISIBLE_DEVICES": "",
+    # The interpreter's tiles are over before a second thread has woken.
+    "OPENBLAS_NUM_THREADS": "1",
     # A forked engine inherits the simulation.
     "VLLM_WORKER_MULTIPROC_METHOD": "fork",
     # Or FlashInfer would download its kernels, or compile them.
