@@ -7,8 +7,11 @@ import torch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.spec_decode import rejection_sampler
 
+from platform_plugins.guards.audit import scheduler as audit
 from tests.support.probe import Probe
 
+# Or each test of a device that comes right would wait half a minute.
+audit._SECONDS_BETWEEN_EXAMINATIONS = 3.0
 _active = {os.environ.get("WRONG")}
 # In the tiny Llama, the first's gap is a little over the limit, and the other's under.
 _SLIGHTLY = {"NATIVE_PAGED": 0.7, "TORCH_PAGED": 0.8}
