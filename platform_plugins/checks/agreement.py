@@ -51,6 +51,11 @@ class Trial:
         return max(self.decoding, self.cached)
 
     @property
+    def hints_at_cache(self) -> bool:
+        """A bad hit shows faintly where the model happens to need no earlier block."""
+        return self.cached > _TIMES_NOISE * max(self.decoding, self.limit / 50)
+
+    @property
     def symptom(self) -> str | None:
         if self.failure:
             return "failure"
@@ -134,7 +139,9 @@ def repeated(attempt: Callable[[int], Check[Trial]]) -> Check[dict[int, Trial]]:
             right = {number: found}
         if len(wrong) == REPEATS:
             return wrong
-        if not wrong or number + 1 - len(wrong) > _TRIES - REPEATS:
+        if not (wrong or found.hints_at_cache):
+            break
+        if number + 1 - len(wrong) > _TRIES - REPEATS:  # too many were right
             break
     return right
 

@@ -1,10 +1,9 @@
 """Loads each case without the plugins, and with them if that works."""
 
-from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import combinations
 
 from tests.stock.machine import Machine
-from tests.stock.pairs import Cover
 
 # These differ between any two starts.
 _ARBITRARY = ("instance_id", "_port", "_port_list", "mm_shm_cache_buffer_name")
@@ -26,48 +25,38 @@ class Comparison:
 
 
 class Matrix:
-    def __init__(self, checkpoints, settings):
+    def __init__(self, checkpoints):
         self._checkpoints = checkpoints
-        self.cover = Cover(settings)
         self.comparisons = []
-        self.errors = {}
-        """Stock vLLM's for each chip and case that was tried, or None."""
+        self.refusals = []
+        """Stock vLLM's, each with its chip and case."""
 
-    def run(self, chips):
-        for stage in (self.cover.try_values, self.cover.try_pairs):
-            for chip in chips:
-                with self.on(chip) as error_of:
-                    stage(chip, error_of)
-        return self
-
-    def __str__(self):
-        cover = self.cover
-        values = set().union(*cover.witnesses.values())
-        partly = sum(not found.is_whole for found in self.comparisons)
-        return (
-            f"{len(self.comparisons)} of {len(self.errors)} cases load in stock vLLM, "
-            f"{partly} of them with no repacking. They hold {len(values)} of "
-            f"{len(cover.values)} values, and {len(cover.covered)} of those values' "
-            f"{len(cover.pairs(values))} pairs."
-        )
-
-    @contextmanager
-    def on(self, chip):
-        def error_of(case):
-            if (key := (chip, tuple(case.items()))) not in self.errors:
-                arguments = without_us.arguments(case)
-                stock = without_us.load(arguments)
-                self.errors[key] = stock.get("error")
-                if "facts" in stock:
-                    ours = with_us.load(arguments)
-                    self.comparisons.append(_compare(chip, case, stock, ours))
-            return self.errors[key]
-
+    def run(self, chip, cases):
         with (
             Machine(chip, self._checkpoints, plugins=False) as without_us,
             Machine(chip, self._checkpoints, plugins=True) as with_us,
         ):
-            yield error_of
+            for case in cases:
+                arguments = without_us.arguments(case)
+                stock = without_us.load(arguments)
+                if "error" in stock:
+                    self.refusals.append((chip, case, stock["error"]))
+                else:
+                    ours = with_us.load(arguments)
+                    self.comparisons.append(_compare(chip, case, stock, ours))
+        return self
+
+    def __str__(self):
+        cases = [found.case.items() for found in self.comparisons]
+        values = set().union(*cases)
+        pairs = {pair for case in cases for pair in combinations(case, 2)}
+        possible = sum(a[0] != b[0] for a, b in combinations(values, 2))
+        partly = sum(not found.is_whole for found in self.comparisons)
+        return (
+            f"{len(cases)} cases load in stock vLLM, {partly} of them with no "
+            f"repacking. They hold {len(values)} values, and {len(pairs)} of those "
+            f"values' {possible} pairs."
+        )
 
 
 def _compare(chip, case, stock, ours):

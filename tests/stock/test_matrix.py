@@ -3,6 +3,7 @@
 import pytest
 
 from tests.stock import differences
+from tests.stock.cases import read_cases
 from tests.stock.checkpoints import Checkpoints
 from tests.stock.differences import DIFFERENCES
 from tests.stock.matrix import Matrix
@@ -50,7 +51,10 @@ def files(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def matrix(files):
-    return Matrix(files, SETTINGS).run(CHIPS)
+    whole = Matrix(files)
+    for chip in CHIPS:
+        whole.run(chip, read_cases(chip))
+    return whole
 
 
 def names_what_stock_cannot_serve(found):
@@ -84,10 +88,8 @@ def rows_seen(matrix):
     "chip", ["rtx3090", *(pytest.param(c, marks=full) for c in ("t4", "a100", "h100"))]
 )
 def test_reported_cases(files, chip):
-    some = Matrix(files, SETTINGS)
-    with some.on(chip) as error_of:
-        for case in REPORTED[chip]:
-            assert error_of(DEFAULTS | case) is None
+    some = Matrix(files).run(chip, [DEFAULTS | case for case in REPORTED[chip]])
+    assert some.refusals == []
     assert_no_harm(some.comparisons)
 
 
@@ -103,23 +105,39 @@ class TestEveryPair:
         rows = [row for row in DIFFERENCES if IS_VLLM_0_35 or not row.only_on_0_35]
         assert [row.change for row in rows if row not in seen] == []
 
-    def test_every_value_takes_part(self, matrix):
-        """A value that is new in vLLM may need a checkpoint or arguments to load."""
-        loaded = set().union(*matrix.cover.witnesses.values())
-        missing = [value for value in matrix.cover.values if value not in loaded]
-        assert [pair for pair in missing if pair[1] not in NEVER_LOAD] == []
+    def test_the_cases_are_of_this_release(self, matrix):
+        """If not, run tests.stock.search."""
+        assert matrix.refusals == []
 
 
 @full
 @pytest.mark.each_release
 @pytest.mark.skipif(not IS_VLLM_0_35, reason="the newest release tries every pair")
 def test_each_value_on_the_chips_where_we_change_most(files):
-    some = Matrix(files, SETTINGS)
+    some = Matrix(files)
     for chip in ("t4", "rx7900"):
-        with some.on(chip) as error_of:
-            some.cover.try_values(chip, error_of)
+        cases = read_cases(chip)
+        simplest = sorted(cases, key=lambda case: len(case.items() - DEFAULTS.items()))
+        # With experts, a case has most kinds of layer.
+        simplest.sort(key=lambda case: case["model"] != "experts")
+        for_value = {v: case for case in reversed(simplest) for v in case.items()}
+        some.run(chip, [case for case in cases if case in for_value.values()])
+    assert len(some.comparisons) > 100
     assert_no_harm(some.comparisons)
     assert {row for row in DIFFERENCES if row.only_on_0_35} <= rows_seen(some)
+
+
+@pytest.mark.skipif(IS_VLLM_0_35, reason="the cases are the newest release's")
+def test_every_value_takes_part():
+    """For one that is new in vLLM, run tests.stock.search. It may need a checkpoint
+    or arguments to load."""
+    cases = [case for chip in CHIPS for case in read_cases(chip)]
+    missing = {
+        value
+        for name, values in SETTINGS.items()
+        for value in set(values) - {case[name] for case in cases}
+    }
+    assert missing <= NEVER_LOAD
 
 
 def test_the_manual_has_the_table():

@@ -1,0 +1,36 @@
+"""When a comparison is tried again."""
+
+import pytest
+
+from platform_plugins.checks.agreement import Trial, first, repeated
+
+
+def symptom_of(cached_gaps):
+    """With the number of trials that it took."""
+    asked, trials = [], {}
+
+    def attempt(number):
+        asked.append(number)
+        yield []
+        return Trial(356, decoding=0.004, cached=cached_gaps[number], limit=0.25)
+
+    def run():
+        trials.update((yield from repeated(attempt)))
+
+    list(run())
+    return first(trials).symptom, len(asked)
+
+
+@pytest.mark.parametrize(
+    ("gaps", "expected"),
+    [
+        ([0.005], (None, 1)),
+        # SmolLM2 gave 0.106 after a bad hit, on a prompt that it did not quote from.
+        ([0.106, 2, 2, 2], ("cached", 4)),
+        ([0.106, 0.005], (None, 2)),
+        ([0.106] * 5, (None, 3)),
+        ([2, 0.005, 0.005, 0.005], (None, 4)),
+    ],
+)
+def test_a_faint_gap_after_a_cached_prefix_gets_more_trials(gaps, expected):
+    assert symptom_of(gaps) == expected
