@@ -6,6 +6,8 @@ import pytest
 
 from tests.support.commands import fake_distribution, run
 
+pytestmark = [pytest.mark.serverless, pytest.mark.each_release]
+
 # What vllm-gguf-plugin 0.0.5 does to the arguments of a model that ends in .gguf.
 OTHER_PLUGIN = """
 import os
@@ -27,8 +29,6 @@ import json, sys
 from importlib.metadata import entry_points
 from vllm.engine.arg_utils import EngineArgs
 import vllm.plugins
-
-pytestmark = [pytest.mark.serverless, pytest.mark.each_release]
 
 plugins = entry_points(group="vllm.general_plugins")
 for name in sys.argv[2:]:

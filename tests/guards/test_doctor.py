@@ -76,7 +76,8 @@ def test_gptq_zero_points_read_the_wrong_way(checkpoints, tmp_path):
     config = json.loads((model / "config.json").read_text())
     config["quantization_config"]["checkpoint_format"] = "gptq_v2"
     (model / "config.json").write_text(json.dumps(config))
-    assert "finite but looks wrong" in doctor(model, "--max-length=300")["verdict"]
+    # Its chats never end, so a short context saves most of the time.
+    assert "finite but looks wrong" in doctor(model, "--max-model-len=160")["verdict"]
 
 
 @full

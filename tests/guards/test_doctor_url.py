@@ -124,7 +124,7 @@ def _zero_points_off_by_one(checkpoints, folder):
 @pytest.mark.parametrize("write", [_q_and_k_as_gguf_has_them, _zero_points_off_by_one])
 def test_misread_weights(checkpoints, tmp_path, write):
     # In float16, such weights may overflow first.
-    flags = ("--guards=off", "--dtype=float32", "--max-model-len=1024")
+    flags = ("--guards=off", "--dtype=float32", "--max-model-len=192")
     with Server(write(checkpoints, tmp_path), *flags) as server:
         status, report = doctor(server.url)
     assert status == 1

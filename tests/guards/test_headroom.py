@@ -149,12 +149,12 @@ def test_a_structure_that_it_misreads_is_left_alone(checkpoints):
 
 
 @full
-@pytest.mark.parametrize("card", [None, npu.CARD, "t4"])
-def test_awq_on_each_platform(checkpoints, tmp_path, card):
+def test_awq_on_ascend(checkpoints, tmp_path):
+    """tests/cards/test_main_job.py has the other platforms."""
     source = overflowing(checkpoints, "qwen3", stream)
     quantized, dequantized = write_quantized(source, tmp_path, Scheme("awq"))
     small = ("--kv-cache-memory-bytes", 1 << 26, "--max-num-seqs", 4)
-    with Server(quantized, *small, card=card) as server:
+    with Server(quantized, *small, card=npu.CARD) as server:
         check(server, dequantized, PROMPTS[1:2])
         assert "stream" in factors_of(server)
 
@@ -217,26 +217,24 @@ class TestSmollm2:
             assert "stream" in factors_of(server)
         assert kl < 1e-4
 
-    @pytest.mark.timeout(1500)
-    @pytest.mark.parametrize("cache", ["cold", "left by a run with no guards"])
-    def test_compiled(self, checkpoints, tmp_path, cache):
-        model, env = overflows.smollm2(checkpoints), {"VLLM_CACHE_ROOT": str(tmp_path)}
-        flags = (*self.FLAGS, "-cc.mode=3")
-        if cache != "cold":
-            with Server(model, *flags, "--guards", "off", env=env) as server:
-                assert server.complete(TEXT).token_ids == [0] * 8
-        with Server(model, *flags, env=env) as server:
-            print("KL", kl := mean_kl(model, server, TEXT))
+    def test_compiled(self, checkpoints):
+        with Server(
+            overflows.smollm2(checkpoints), *self.FLAGS, "-cc.mode=3"
+        ) as server:
+            print("KL", kl := mean_kl(server.model, server, TEXT))
         assert kl < 1e-4
 
 
 @full
-def test_other_factors_do_not_reuse_compiled_code(checkpoints, tmp_path):
-    """The options and the path are the same each time: only the weights differ."""
+def test_compiled_code_is_reused_only_under_the_same_factors(checkpoints, tmp_path):
+    """The path is the same each time."""
     model, env = tmp_path / "model", {"VLLM_CACHE_ROOT": str(tmp_path)}
-    scaled = overflowing(checkpoints, "qwen3", stream)
-    for source in (checkpoints.tiny("qwen3"), scaled, scaled):
-        model.unlink(missing_ok=True)
+    scaled, flags = overflowing(checkpoints, "qwen3", stream), (*HALF, "-cc.mode=3")
+    model.symlink_to(scaled)
+    with Server(model, *flags, "--guards=off", env=env) as server:
+        assert server.complete(PROMPTS[2]).text == "!" * 8
+    for source in (scaled, checkpoints.tiny("qwen3"), scaled):
+        model.unlink()
         model.symlink_to(source)
-        with Server(model, *HALF, "-cc.mode=3", env=env) as server:
+        with Server(model, *flags, env=env) as server:
             check(server, source)

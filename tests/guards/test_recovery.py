@@ -143,7 +143,9 @@ def test_200_random_faults_under_load(checkpoints, flags):
         return server.complete(prompt, 12, logprobs=0, ignore_eos=True)
 
     with Server(checkpoints.tiny("qwen3"), *FLAGS, *HALF, *flags) as server:
-        server.probe("strike_at_random", seed=1, count=200, rate=0.2)
+        # A round's last request would get every strike, and four at one token are
+        # rightly taken for a lasting fault.
+        server.probe("strike_at_random", seed=1, count=200, rate=0.2, most_for_one=2)
         answers, strikes = [], {}
         with ThreadPoolExecutor(8) as pool:
             while sum(strikes.values()) < 200:

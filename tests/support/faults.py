@@ -2,6 +2,7 @@
 
 import random
 import time
+from collections import Counter
 from functools import partial
 from unittest import mock
 
@@ -108,11 +109,11 @@ class Faults:
             if "cos_sin" in name:
                 buffer.zero_()
 
-    def probe_strike_at_random(self, seed, count, rate):
+    def probe_strike_at_random(self, seed, count, rate, most_for_one=None):
         """Before some steps, spoils one value: in a running request's cache, or in
         what one of the layers is about to give."""
         runner, chance = self.model_runner, random.Random(seed)
-        prepare_attn, armed = runner.prepare_attn, []
+        prepare_attn, armed, struck = runner.prepare_attn, [], Counter()
         self._strikes = {"cache": 0, "activation": 0}
 
         def strike(batch):
@@ -120,6 +121,9 @@ class Faults:
             if sum(self._strikes.values()) >= count or chance.random() > rate:
                 return tables, slots
             request = chance.randrange(batch.num_reqs)
+            if struck[name := batch.req_ids[request]] == most_for_one:
+                return tables, slots
+            struck[name] += 1
             value = chance.choice([torch.nan, torch.inf, -torch.inf])
             known = int(batch.positions[batch.query_start_loc_np[request]])
             kind = chance.choice(["cache", "activation"]) if known else "activation"
