@@ -94,7 +94,7 @@ class SetupDispatcher(_HookCaller):
         setattr(config.device_config, _SETUP_FAILURES, dict(self.failures))
 
     def failures_for(self, config: VllmConfig) -> dict[str, str]:
-        return self.failures | getattr(config.device_config, _SETUP_FAILURES, {})
+        return self.failures | vars(config.device_config).get(_SETUP_FAILURES, {})
 
 
 @cache

@@ -16,6 +16,8 @@ from tests.support.machines import full
 from tests.support.oracle import assert_greedy
 from tests.support.server import PROBE, REPOSITORY, Server
 
+pytestmark = pytest.mark.each_release
+
 USERS = sorted({user for users, _, _ in reliance.entries() for user in users})
 NODES = [
     node
@@ -106,8 +108,6 @@ def test_it_has_every_patch_override_and_private_name():
 KERNEL_PATTERNS = """
 import json, tests.support.cards.machine
 from vllm.platforms import current_platform as platform
-
-pytestmark = pytest.mark.each_release
 chips = platform.hardware().chips
 names = [*platform.stock_fp32_attention, *platform.stock_fp32_gemms]
 names += [pattern for chip in chips for pattern in chip.narrow_kernels]

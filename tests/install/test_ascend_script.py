@@ -13,6 +13,8 @@ from platform_plugins.engine.compat import SUPPORTED_VLLM
 from tests.support.commands import fake_distribution
 from tests.support.server import REPOSITORY
 
+pytestmark = pytest.mark.serverless
+
 INDEX = ("--torch-index", "file:///cpu-builds")
 TORCH = "torch==2.12.0+cpu"
 PIP = """
@@ -36,8 +38,6 @@ for name, version in (pin.split("==") for pin in pins):
 """
 INFO = """
 import os
-
-pytestmark = pytest.mark.serverless
 def main(arguments): print("Selected hardware:", os.environ.get("SELECTED", "ascend"))
 """
 
