@@ -15,6 +15,7 @@ from tests.support.commands import run, vllm_with_a_name_changed
 from tests.support.machines import full
 from tests.support.oracle import assert_greedy
 from tests.support.server import PROBE, REPOSITORY, Server
+from tests.support.versions import IS_VLLM_0_35
 
 pytestmark = pytest.mark.each_release
 
@@ -117,6 +118,7 @@ print(json.dumps([names, [pattern for chip in chips for pattern in chip.gemm_ord
 
 @full
 @pytest.mark.serverless
+@pytest.mark.skipif(IS_VLLM_0_35, reason="some of the kernels are newer")
 @pytest.mark.parametrize("card", ["t4", "rx7900"])
 def test_each_pattern_for_a_kernel_names_one(card):
     """A kernel that vLLM renames would lose what we know of its sums."""
