@@ -1,5 +1,7 @@
 """An offline Hugging Face cache, with tiny models under the tests' names."""
 
+import copy
+
 import transformers
 
 from tests.support.models import DISTILGPT2, byte_tokenizer, tiny_model
@@ -49,7 +51,7 @@ def write_hub(cache, vocab_size):
 
 
 def _llava_processor():
-    tokenizer = byte_tokenizer()
+    tokenizer = copy.deepcopy(byte_tokenizer())  # which other tests share
     unused = range(len(tokenizer), transformers.LlavaConfig().image_token_id)
     tokenizer.add_tokens([f"<{number}>" for number in unused])
     tokenizer.add_tokens(["<image>"], special_tokens=True)
