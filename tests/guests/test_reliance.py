@@ -118,7 +118,6 @@ print(json.dumps([names, [pattern for chip in chips for pattern in chip.gemm_ord
 
 @full
 @pytest.mark.serverless
-@pytest.mark.skipif(IS_VLLM_0_35, reason="some of the kernels are newer")
 @pytest.mark.parametrize("card", ["t4", "rx7900"])
 def test_each_pattern_for_a_kernel_names_one(card):
     """A kernel that vLLM renames would lose what we know of its sums."""
@@ -133,7 +132,8 @@ def test_each_pattern_for_a_kernel_names_one(card):
     names, order = json.loads(result.stdout.splitlines()[-1])
     unmatched = {p for p in names if not any(re.match(p, k) for k in kernels)}
     unmatched |= {p for p in order if not any(re.search(p, k.lower()) for k in kernels)}
-    assert not unmatched
+    of_the_other_release = {"TorchW8A16"} if IS_VLLM_0_35 else {"Exllama", "exllama"}
+    assert unmatched <= of_the_other_release
 
 
 @full
