@@ -1,6 +1,7 @@
 import os
 
 import pytest
+import torch
 
 from tests.support import models
 
@@ -11,6 +12,10 @@ os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
 collect_ignore = ["ascend"]
 if os.environ.get("TRITON_INTERPRET") != "1":
     collect_ignore.append("interpreted")
+
+# Their servers take both cores, and wait for each other's threads if one is busy. So
+# they come last, when the serverless lane has ended.
+_WITH_TRAINED_MODELS = ("guards", "quantized", "reports", "serving", "soak")
 
 
 def pytest_addoption(parser):
@@ -24,6 +29,9 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(config, items):
     if lane := config.getoption("--lane"):
         items[:] = [item for item in items if _lane_of(item) == lane]
+    if lane == "servers":
+        items.sort(key=lambda item: item.path.parent.name in _WITH_TRAINED_MODELS)
+        torch.set_num_threads(1)  # the other core is the other lane's
 
 
 def _lane_of(item):

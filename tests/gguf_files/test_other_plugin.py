@@ -76,6 +76,7 @@ def test_it_serves_the_file(path, env, site):
     assert_greedy(path.parent, choice, "float16")
 
 
+@pytest.mark.serverless
 @pytest.mark.parametrize("order", ["platform_plugins gguf", "gguf platform_plugins"])
 def test_each_file_has_one_owner_in_either_order(path, files, env, site, order):
     ours, tagged = str(files.floats("qwen3")), f"{path.parent}:{path.name}"

@@ -137,18 +137,20 @@ def test_each_pattern_for_a_kernel_names_one(card):
 
 
 @full
-def test_a_renamed_private_name_turns_off_only_its_guard(checkpoints, tmp_path):
+def test_a_renamed_private_name_turns_off_only_its_guards(checkpoints, tmp_path):
     vllm_with_a_name_changed(tmp_path, "v1/core/sched/scheduler.py", "_preempt_request")
     model = overflows.overflowing(checkpoints, "qwen3", overflows.stream)
     with Server(model, "--dtype=float16", *PROBE, site=tmp_path, fresh=True) as server:
         assert re.search(
             r"preflight on, headroom on, sentinel on, "
-            r"recovery off \(.*Scheduler has no _preempt_request\), runaway on",
+            r"recovery off \(.*Scheduler has no _preempt_request\), runaway on, "
+            r"audit off \(.*Scheduler has no _preempt_request\)",
             server.log,
         )
         assert_greedy(model, server.complete([1, 2], logprobs=0), "float16")
-        assert server.metric("vllm:guard_enabled") == 5
+        assert server.metric("vllm:guard_enabled") == 4
         assert server.metric("vllm:guard_enabled", guard="recovery") == 0
+        assert server.metric("vllm:guard_enabled", guard="audit") == 0
         server.probe("corrupt_layer", name="model.layers.0.mlp.down_proj")
         with pytest.raises(openai.InternalServerError, match="NaN"):
             server.complete([3, 4])

@@ -47,17 +47,16 @@ def files_of(folder):
 
 @pytest.mark.full
 @pytest.mark.timeout(1200)
-@pytest.mark.parametrize(
-    ("kind", "version"), [("wheel", "3.11"), ("sdist", "3.12"), ("git", "3.14")]
-)
+@pytest.mark.parametrize(("kind", "version"), [("sdist", "3.12"), ("wheel", "3.14")])
 def test_it_serves_and_then_leaves_vllm_as_it_was(
     releases, checkpoints, tmp_path, monkeypatch, kind, version
 ):
+    """tests/reports/test_readme.py has a git URL, and the checkout's own Python."""
     home = tmp_path / "env"
     python = new_environment(home, find_python(version, tmp_path / "python")) / "python"
     before = files_of(home)
 
-    # The images' own step: with uv for one of the three, and with pip for the others.
+    # The images' own step: with uv for one, and with pip for the other.
     path = f"{UV.parent}:/usr/bin:/bin" if kind == "wheel" else "/usr/bin:/bin"
     install = (REPOSITORY / "docker/install", releases[kind])
     run(*install, cwd=tmp_path, PYTHON=str(python), PATH=path)

@@ -110,6 +110,7 @@ def test_misspelt_hardware_is_refused():
 
 
 @pytest.mark.full
+@pytest.mark.serverless
 @pytest.mark.parametrize("reason", ["HARDWARE is none", "vLLM 0.34.0 is installed"])
 def test_standing_aside_leaves_vllm_untouched_with_one_warning(tmp_path, reason):
     env = {"PYTHONPATH": tmp_path}
@@ -126,6 +127,7 @@ def test_standing_aside_leaves_vllm_untouched_with_one_warning(tmp_path, reason)
 
 
 @pytest.mark.full
+@pytest.mark.serverless
 def test_the_guards_start_on_the_platform_that_vllm_was_told_to_take():
     output = run("python", "-c", IS_VLLM_UNTOUCHED, VLLM_TARGET_DEVICE="cpu").stdout
     assert "platform vllm.platforms.cpu" in output
@@ -133,6 +135,7 @@ def test_the_guards_start_on_the_platform_that_vllm_was_told_to_take():
 
 
 @pytest.mark.full
+@pytest.mark.serverless
 @pytest.mark.parametrize("renamed", ["_no_such_name", "_validate_triton"])
 def test_on_a_newer_vllm_our_platform_stays_if_its_needs_hold(tmp_path, renamed):
     fake_distribution(tmp_path, "vllm", "0.99.0")

@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import shutil
 import sys
 import tomllib
 from pathlib import Path
@@ -44,11 +45,19 @@ def test_make_serve(tmp_path):
         assert "Paris" in server.complete("The capital of France is").text
 
 
+@pytest.fixture(scope="module")
+def programs(tmp_path_factory):
+    home = tmp_path_factory.mktemp("readme") / "env"
+    yield new_environment(home, Path(sys.executable))
+    shutil.rmtree(home)
+
+
 @pytest.mark.full
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize("kind", ["git", "wheel"])
-def test_the_example_outside_the_checkout(releases, tmp_path, monkeypatch, kind):
-    programs = new_environment(tmp_path / "env", Path(sys.executable))
+def test_the_example_outside_the_checkout(
+    releases, programs, tmp_path, monkeypatch, kind
+):
     (tmp_path / "examples").symlink_to(REPOSITORY / "examples")
     monkeypatch.chdir(tmp_path)
 
@@ -63,6 +72,7 @@ def test_the_example_outside_the_checkout(releases, tmp_path, monkeypatch, kind)
     def serve(command):
         return Server(*shlex.split(command)[2:], command=programs / "vllm")
 
+    shell("pip uninstall --yes vllm-platform-plugins")
     shell(INSTALL if kind == "git" else f"pip install {releases['wheel']}")
     assert "NATIVE_PAGED" in shell(INFO)
     shell(WRITE)

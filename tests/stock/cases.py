@@ -20,7 +20,8 @@ def read_cases(chip):
 
 
 def write_cases(cases):
-    """Each is a chip, and a value of each setting."""
-    rows = sorted([chip, *(str(case[n]) for n in SETTINGS)] for chip, case in cases)
-    lines = map("\t".join, [["chip", *SETTINGS], *rows])
+    """Each has a chip, and a value of each setting."""
+    names = ["chip", *SETTINGS]
+    rows = sorted([str(case[name]) for name in names] for case in cases)
+    lines = map("\t".join, [names, *rows])
     _FILE.write_text("".join(f"{line}\n" for line in lines))

@@ -1,7 +1,6 @@
 """Loads each case without the plugins, and with them if that works."""
 
 from dataclasses import dataclass
-from itertools import combinations
 
 from tests.stock.machine import Machine
 
@@ -45,18 +44,6 @@ class Matrix:
                     ours = with_us.load(arguments)
                     self.comparisons.append(_compare(chip, case, stock, ours))
         return self
-
-    def __str__(self):
-        cases = [found.case.items() for found in self.comparisons]
-        values = set().union(*cases)
-        pairs = {pair for case in cases for pair in combinations(case, 2)}
-        possible = sum(a[0] != b[0] for a, b in combinations(values, 2))
-        partly = sum(not found.is_whole for found in self.comparisons)
-        return (
-            f"{len(cases)} cases load in stock vLLM, {partly} of them with no "
-            f"repacking. They hold {len(values)} values, and {len(pairs)} of those "
-            f"values' {possible} pairs."
-        )
 
 
 def _compare(chip, case, stock, ours):

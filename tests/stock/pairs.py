@@ -106,6 +106,28 @@ class Cover:
         return self._blamed[kind]
 
 
+def fewest(cases):
+    """Those that still hold every pair, and every choice of a matmul's kernel.
+    Each case has its chip among its values."""
+
+    def shown_by(case):
+        deciding = ("chip", "model", "quantization", "dtype")
+        return {*_pairs(case), tuple(case[name] for name in deciding)}
+
+    left = [(case, shown_by(case)) for case in cases]
+    while left:
+        best, shown = max(left, key=lambda item: len(item[1]))
+        yield best
+        left = [(case, new) for case, other in left if (new := other - shown)]
+
+
+def describe(cases):
+    values = {value for case in cases for value in case.items()}
+    pairs = set().union(*map(_pairs, cases))
+    possible = sum(a[0] != b[0] for a, b in combinations(values, 2))
+    return f"They hold {len(values)} values, and {len(pairs)} of {possible} pairs."
+
+
 def _pairs(case):
     return set(map(frozenset, combinations(case.items(), 2)))
 

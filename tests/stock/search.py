@@ -10,7 +10,7 @@ from pathlib import Path
 from tests.stock.cases import write_cases
 from tests.stock.checkpoints import Checkpoints
 from tests.stock.machine import Machine
-from tests.stock.pairs import Cover
+from tests.stock.pairs import Cover, describe, fewest
 from tests.stock.settings import CHIPS, SETTINGS
 
 
@@ -34,8 +34,11 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         errors = search(Checkpoints(Path(folder)))
     loading = [(chip, dict(case)) for (chip, case), why in errors.items() if not why]
-    write_cases(loading)
     print(f"{len(loading)} of {len(errors)} cases load in stock vLLM.")
+    print(describe([case for _, case in loading]))
+    kept = list(fewest({"chip": chip} | case for chip, case in loading))
+    write_cases(kept)
+    print(f"The test needs {len(kept)} of them.")
 
 
 if __name__ == "__main__":

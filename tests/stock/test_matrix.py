@@ -97,7 +97,8 @@ def test_reported_cases(files, chip):
 @pytest.mark.timeout(5400)
 class TestEveryPair:
     def test_it_loads_with_no_other_difference(self, matrix):
-        print(matrix)
+        partly = sum(not found.is_whole for found in matrix.comparisons)
+        print(f"{partly} of {len(matrix.comparisons)} cases load with no repacking.")
         assert_no_harm(matrix.comparisons)
 
     def test_the_table_lists_nothing_else(self, matrix):

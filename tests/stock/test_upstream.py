@@ -18,16 +18,16 @@ PROMISES = {
         "test_diffusion_scheduler_is_selected_by_default",
         r"GuardedDiffusion\w*Scheduler",
     ),
-    "Prompt embeddings must be finite in the model's dtype, which here is a mock": (
-        "test_prompt_embeds_valid_inputs_preserved",
-        r"invalid combination of arguments - got \(Mock\)",
-    ),
 }
 
 
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
     return fetch_tests(tmp_path_factory.mktemp("vllm"))
+
+
+def passed_in(results):
+    return [test for test, (outcome, _) in results.items() if outcome == "passed"]
 
 
 def is_promised(test, failure):
@@ -48,20 +48,16 @@ def test_none_newly_fails(source, tmp_path, name):
     suite = SUITES[name]
     # Some tests use GPT-2's tokens, which are too many for Triton's interpreter.
     hub = write_hub(tmp_path / "hub", VOCAB_SIZE if suite.starts_servers else 50257)
+    paths = suite.paths(source)
+    ours = run_tests(source, paths, hub, tmp_path / "ours", plugins=True)
+    passed = passed_in(ours)
+    stock = run_tests(
+        source, paths, hub, tmp_path / "stock", plugins=False, without=passed
+    )
 
-    def run(plugins):
-        folder = tmp_path / ("ours" if plugins else "stock")
-        return run_tests(source, suite.paths(source), hub, folder, plugins)
-
-    stock, ours = run(plugins=False), run(plugins=True)
-
-    passed = [test for test, (outcome, _) in stock.items() if outcome == "passed"]
-    results = {test: ours.get(test, ("missing", "")) for test in passed}
-    worse = {
-        test: why for test, (outcome, why) in results.items() if outcome != "passed"
-    }
-    outcomes = Counter(outcome for outcome, _ in stock.values())
-    print(f"\n{name}: {dict(outcomes)} in stock vLLM, and {len(worse)} newly fail.")
+    worse = {test: ours.get(test, ("missing", ""))[1] for test in passed_in(stock)}
+    outcomes = Counter(outcome for outcome, _ in ours.values())
+    print(f"\n{name}: {dict(outcomes)} with the plugins, and {len(worse)} newly fail.")
     assert len(passed) >= suite.least_passed
     harms = [f"{t}\n{why}" for t, why in worse.items() if not is_promised(t, why)]
     assert not harms, "\n\n".join(harms)

@@ -21,7 +21,7 @@ class Suite:
     patterns: str
     """With spaces between. One may match in only one of the releases we support."""
     least_passed: int
-    """If fewer pass in stock vLLM, the tests have moved or the simulation is broken."""
+    """If fewer pass, the tests have moved or the simulation is broken."""
     starts_servers: bool = False
 
     def paths(self, source):
@@ -83,9 +83,10 @@ def fetch_tests(folder):
     return folder / package.name.removesuffix(".tar.gz")
 
 
-def run_tests(source, paths, hub, folder, plugins):
+def run_tests(source, paths, hub, folder, plugins, without=()):
     """For each test, its outcome and the end of any traceback."""
     (programs := folder / "bin").mkdir(parents=True)
+    (folder / "without.json").write_text(json.dumps(list(without)))
     command = shlex.join([sys.executable, str(_SITE / "serve.py")])
     (programs / "vllm").write_text(f'#!/bin/sh\nexec {command} "$@"\n')
     (programs / "vllm").chmod(0o755)
@@ -95,6 +96,7 @@ def run_tests(source, paths, hub, folder, plugins):
         "PATH": f"{programs}{os.pathsep}{env['PATH']}",
         "PYTHONPATH": str(_SITE),
         "RESULTS": str(folder / "results.json"),
+        "WITHOUT": str(folder / "without.json"),
         "HF_HUB_CACHE": str(hub),
         "HF_HUB_OFFLINE": "1",
         "VLLM_CACHE_ROOT": str(folder / "cache"),

@@ -58,6 +58,8 @@ def pytest_load_initial_conftests():
 
 
 def pytest_collection_modifyitems(items):
+    without = set(json.loads(Path(os.environ["WITHOUT"]).read_text()))
+    items[:] = [item for item in items if item.nodeid not in without]
     for item in items:
         if _NEED_A_REAL_CARD & {*item.fixturenames, *_names_in(item.function)}:
             item.add_marker(pytest.mark.skip("it needs a real card"))
