@@ -13,8 +13,8 @@ test: lint
 	ci/test -m "not full"
 
 test-full: lint .venv/oldest/installed
-	VENV=.venv/oldest ci/test -m "not full or each_release"
 	ci/test
+	VENV=.venv/oldest ci/test -m "not full or each_release"
 
 lint: .venv/installed
 	ci/lint

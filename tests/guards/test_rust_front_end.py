@@ -7,7 +7,6 @@ from tests.guards.test_apis import (
     ROUTES,
     TEMPLATE,
     ask,
-    each_route,
     streamed_or_not,
     texts,
 )
@@ -16,10 +15,15 @@ from tests.support import overflows
 from tests.support.machines import SMALL, full
 from tests.support.models import byte_tokenizer, tiny_model
 from tests.support.server import PROBE, Server, startup_error
+from tests.support.versions import IS_VLLM_0_35
 
 pytestmark = [full, pytest.mark.each_release]
 RUST = {"VLLM_USE_RUST_FRONTEND": "1"}
 MANY = range(1100)
+# There vLLM 0.35's Rust front end answers 501.
+each_route = pytest.mark.parametrize(
+    "route", [r for r in ROUTES if not (IS_VLLM_0_35 and r == "/v1/messages")]
+)
 
 
 def test_a_model_that_can_answer_nothing_is_refused(checkpoints):
