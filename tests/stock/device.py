@@ -16,10 +16,16 @@ unsimulated = []
 """Why this process has left its weights as they were loaded."""
 
 
+def install_flash_attention():
+    """vLLM's ROCm build comes with it. MLA's modules ask as they are imported."""
+    from vllm.v1.attention.backends import fa_utils
+
+    fa_utils._ROCM_FLASH_ATTN_AVAILABLE = True
+
+
 @contextmanager
 def on_the_host():
     from vllm.model_executor.model_loader import base_loader
-    from vllm.v1.attention.backends import fa_utils
 
     repack = base_loader.process_weights_after_loading
 
@@ -36,8 +42,6 @@ def on_the_host():
         _CudaIsTheHost(),
         mock.patch.object(base_loader, repack.__name__, repack_if_simulated),
         _streaming_to_the_host(),
-        # vLLM's ROCm build comes with FlashAttention, which MLA asks for.
-        mock.patch.object(fa_utils, "_ROCM_FLASH_ATTN_AVAILABLE", True),
     ):
         yield
 

@@ -21,7 +21,7 @@ import torch
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 import tests.support.cards.machine  # noqa: F401
-from tests.stock.device import on_the_host, unsimulated
+from tests.stock.device import install_flash_attention, on_the_host, unsimulated
 from tests.support.cards.describe import flatten
 from tests.support.quick_start import start_quickly
 
@@ -32,6 +32,7 @@ _executors = []
 
 def main():
     start_quickly()
+    install_flash_attention()
     # Each fork would take a third of its time for these.
     installed = importlib.metadata.entry_points()
     importlib.metadata.entry_points = lambda **match: installed.select(**match)

@@ -6,13 +6,16 @@ Importing is two thirds of a small server's start-up, and the suite starts dozen
 import multiprocessing
 import os
 import sys
+import tempfile
 from collections import defaultdict
+from functools import cache
 from multiprocessing import forkserver
 from unittest import mock
 
 from tests.support.quick_start import (
     HEAVY_IMPORTS,
     HEAVY_IMPORTS_ON_A_CARD,
+    share_compiled_cpp,
     start_quickly,
 )
 
@@ -37,7 +40,7 @@ class ForkedVllm:
             ]
         parent.set_forkserver_preload(imports)
         self._process = multiprocessing.get_context("forkserver").Process(
-            target=_run, args=(arguments, env, log_path)
+            target=_run, args=(arguments, env, log_path, _compiled_cpp().name)
         )
         connect = parent.connect_to_new_process
         with (
@@ -56,11 +59,16 @@ class ForkedVllm:
         self._process.join(timeout)
 
 
+@cache
+def _compiled_cpp():
+    return tempfile.TemporaryDirectory()
+
+
 def _python_path(env):
     return [path for path in env.get("PYTHONPATH", "").split(os.pathsep) if path]
 
 
-def _run(arguments, env, log_path):
+def _run(arguments, env, log_path, compiled_cpp):
     os.setsid()
     log = os.open(log_path, os.O_WRONLY | os.O_APPEND)
     os.dup2(log, 1)
@@ -77,6 +85,7 @@ def _run(arguments, env, log_path):
 
     torch.set_num_threads(int(env.get("OMP_NUM_THREADS", torch.get_num_threads())))
     start_quickly()
+    share_compiled_cpp(compiled_cpp)
     # An import asked whether CUDA exists, which torch counts as using it before a fork.
     system_utils.cuda_is_in_bad_fork = lambda: False
     main()

@@ -25,6 +25,7 @@ HEAVY_IMPORTS = [
     "vllm.model_executor.layers.quantization.online.base",
     "anyio._backends._asyncio",
     "gguf",
+    "torch._inductor.codecache",
     "model_hosting_container_standards.sagemaker",
     "huggingface_hub.hf_file_system",
     "transformers.integrations.mistral.tokenizer",
@@ -50,6 +51,21 @@ def start_quickly():
     # vLLM would import itself again in a subprocess, to look at the model's class.
     registry._run_in_subprocess = lambda inspect: inspect()
     dispatcher._rebind_impls = partial(_rebind_in_vllm, dispatcher._rebind_impls)
+
+
+def share_compiled_cpp(folder):
+    """vLLM gives Inductor a new cache for each model, where it would take 15 s to try
+    the compiler and build the same kernels again. A file is named by its hash."""
+    from torch._inductor import codecache
+
+    stock = codecache.write
+
+    def write(content, extension, *args, **kwargs):
+        if extension.endswith("cpp"):
+            kwargs["specified_dir"] = folder
+        return stock(content, extension, *args, **kwargs)
+
+    codecache.write = write
 
 
 def _rebind_in_vllm(rebind, replacements):
