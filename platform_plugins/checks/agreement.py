@@ -27,6 +27,7 @@ _EXTRA_TOKENS = 3
 ADDED = FULL.compared + _EXTRA_TOKENS + 1
 """The most that a trial adds to its prompt."""
 REPEATS, _TRIES = 3, 5
+_MOST_VOID_TRIES, _FEWEST_COMPARED = 10, 3
 _TIMES_NOISE = 5
 # A greedy token is the likeliest of its own row, but for ties.
 _TIE = 0.1
@@ -45,6 +46,8 @@ class Trial:
     failure: str | None = None
     limit: float = math.inf
     """The largest gap that rounding explains."""
+    is_void: bool = False
+    """Its answer came as text, which was split into other tokens for the prefill."""
 
     @property
     def gap(self) -> float:
@@ -130,20 +133,22 @@ def follow_up(
 
 
 def repeated(attempt: Callable[[int], Check[Trial]]) -> Check[dict[int, Trial]]:
-    """The wrong trials by their numbers, if enough were. Otherwise one right trial."""
+    """The wrong trials by their numbers, if enough were. Otherwise one right trial, or
+    a void one if too few showed anything."""
     wrong: dict[int, Trial] = {}
-    for number in range(_TRIES):
+    right: dict[int, Trial] = {}
+    for number in range(_TRIES + _MOST_VOID_TRIES):
         if (found := (yield from attempt(number))).symptom:
             wrong[number] = found
+        elif found.is_void:
+            continue
         else:
-            right = {number: found}
+            right[number] = found
         if len(wrong) == REPEATS:
             return wrong
-        if not (wrong or found.hints_at_cache):
-            break
-        if number + 1 - len(wrong) > _TRIES - REPEATS:  # too many were right
-            break
-    return right
+        if not (wrong or found.hints_at_cache) or len(right) > _TRIES - REPEATS:
+            return {number: found}
+    return {number: Trial(found.length, is_void=True)}
 
 
 def first(trials: dict[int, Trial]) -> Trial:
@@ -185,6 +190,7 @@ def _compare(
         if standard.is_greedy
         else 0,
         limit=standard.floor,
+        is_void=len(fresh.logprobs) < min(_FEWEST_COMPARED, len(answer.tokens)),
     )
     if found.gap <= found.limit:
         return found

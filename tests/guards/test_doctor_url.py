@@ -56,8 +56,10 @@ def listening(answer):
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}"
-        server.shutdown()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:  # or its thread would spin on the closed socket for the rest of the run
+            server.shutdown()
 
 
 @full

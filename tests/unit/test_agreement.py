@@ -5,20 +5,23 @@ import pytest
 from platform_plugins.checks.agreement import Trial, first, repeated
 
 
-def symptom_of(cached_gaps):
-    """With the number of trials that it took."""
+def outcome_of(cached_gaps):
+    """With the number of trials that it took. A gap of None is a void trial."""
     asked, trials = [], {}
 
     def attempt(number):
         asked.append(number)
         yield []
+        if cached_gaps[number] is None:
+            return Trial(356, is_void=True)
         return Trial(356, decoding=0.004, cached=cached_gaps[number], limit=0.25)
 
     def run():
         trials.update((yield from repeated(attempt)))
 
     list(run())
-    return first(trials).symptom, len(asked)
+    found = first(trials)
+    return "void" if found.is_void else found.symptom, len(asked)
 
 
 @pytest.mark.parametrize(
@@ -33,4 +36,16 @@ def symptom_of(cached_gaps):
     ],
 )
 def test_a_faint_gap_after_a_cached_prefix_gets_more_trials(gaps, expected):
-    assert symptom_of(gaps) == expected
+    assert outcome_of(gaps) == expected
+
+
+@pytest.mark.parametrize(
+    ("gaps", "expected"),
+    [
+        ([None, 2, None, 2, 2], ("cached", 5)),
+        ([None, 0.005], (None, 2)),
+        ([2, *[None] * 14], ("void", 15)),
+    ],
+)
+def test_a_trial_that_compares_nothing_is_not_a_pass(gaps, expected):
+    assert outcome_of(gaps) == expected

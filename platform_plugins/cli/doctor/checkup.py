@@ -128,11 +128,20 @@ class Checkup:
             self._progress(f"Decoding against prefill, at {length:,} tokens")
             trials.append(self._agreement(length, 1))
             self._report.gaps.append((length, trials[-1].decoding, trials[-1].cached))
-            if trials[-1].symptom:
+            if trials[-1].symptom or trials[-1].is_void:
                 break
         last = trials[-1]
         if last.failure:
             raise Failed(str(last))
+        if last.is_void:
+            detail = (
+                f"At {last.length:,} tokens, its answers do not split into the same "
+                "tokens again, and it tells no ids."
+            )
+            cause = causes.DISAGREEMENTS["decoding"]
+            return self._add(
+                Finding("decoding against prefill", "unsure", detail, cause)
+            )
         gap = max(trial.decoding for trial in trials)
         if last.symptom in ("decoding", "not_greedy"):
             return self._judge("decoding against prefill", last, last.symptom, gap)
