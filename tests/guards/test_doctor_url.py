@@ -58,7 +58,7 @@ def listening(answer):
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:
             yield f"http://127.0.0.1:{server.server_port}"
-        finally:  # or its thread would spin on the closed socket for the rest of the run
+        finally:  # or its thread would spin for the rest of the run
             server.shutdown()
 
 

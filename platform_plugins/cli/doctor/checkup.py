@@ -133,7 +133,7 @@ class Checkup:
         last = trials[-1]
         if last.failure:
             raise Failed(str(last))
-        if last.is_void:
+        if last.is_void and not last.symptom:
             detail = (
                 f"At {last.length:,} tokens, its answers do not split into the same "
                 "tokens again, and it tells no ids."
