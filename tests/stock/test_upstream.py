@@ -51,11 +51,14 @@ def test_none_newly_fails(source, tmp_path, name):
     paths = suite.paths(source)
     ours = run_tests(source, paths, hub, tmp_path / "ours", plugins=True)
     passed = passed_in(ours)
+    # A few run again, or a run in which nothing can pass would excuse every failure.
     stock = run_tests(
-        source, paths, hub, tmp_path / "stock", plugins=False, without=passed
+        source, paths, hub, tmp_path / "stock", plugins=False, without=passed[5:]
     )
+    assert passed_in(stock)
 
-    worse = {test: ours.get(test, ("missing", ""))[1] for test in passed_in(stock)}
+    only_in_stock = sorted(set(passed_in(stock)) - set(passed))
+    worse = {test: ours.get(test, ("missing", ""))[1] for test in only_in_stock}
     outcomes = Counter(outcome for outcome, _ in ours.values())
     print(f"\n{name}: {dict(outcomes)} with the plugins, and {len(worse)} newly fail.")
     assert len(passed) >= suite.least_passed

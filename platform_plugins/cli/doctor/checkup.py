@@ -151,7 +151,8 @@ class Checkup:
         if not last.symptom:
             self._progress("Alone against batched")
             together = self._agreement(lengths[0], _BATCH)
-            self._judge("alone against batched", together, "batched", together.gap)
+            if together.symptom or not together.is_void:
+                self._judge("alone against batched", together, "batched", together.gap)
 
     def _agreement(self, length: int, batch: int) -> Trial:
         def attempt(number: int) -> Check[Trial]:
