@@ -54,6 +54,11 @@ class Trial:
         return max(self.decoding, self.cached)
 
     @property
+    def shows_nothing(self) -> bool:
+        """A symptom counts, however few tokens were compared."""
+        return self.is_void and not self.symptom
+
+    @property
     def hints_at_cache(self) -> bool:
         """A bad hit shows faintly where the model happens to need no earlier block."""
         return self.cached > _TIMES_NOISE * max(self.decoding, self.limit / 50)
@@ -136,17 +141,17 @@ def repeated(attempt: Callable[[int], Check[Trial]]) -> Check[dict[int, Trial]]:
     """The wrong trials by their numbers, if enough were. Otherwise one right trial, or
     a void one if too few showed anything."""
     wrong: dict[int, Trial] = {}
-    right: dict[int, Trial] = {}
+    num_right = 0
     for number in range(_TRIES + _MOST_VOID_TRIES):
-        if (found := (yield from attempt(number))).symptom:
-            wrong[number] = found
-        elif found.is_void:
+        if (found := (yield from attempt(number))).shows_nothing:
             continue
+        if found.symptom:
+            wrong[number] = found
         else:
-            right[number] = found
+            num_right += 1
         if len(wrong) == REPEATS:
             return wrong
-        if not (wrong or found.hints_at_cache) or len(right) > _TRIES - REPEATS:
+        if not (wrong or found.hints_at_cache) or num_right > _TRIES - REPEATS:
             return {number: found}
     return {number: Trial(found.length, is_void=True)}
 

@@ -128,12 +128,12 @@ class Checkup:
             self._progress(f"Decoding against prefill, at {length:,} tokens")
             trials.append(self._agreement(length, 1))
             self._report.gaps.append((length, trials[-1].decoding, trials[-1].cached))
-            if trials[-1].symptom or trials[-1].is_void:
+            if trials[-1].symptom or trials[-1].shows_nothing:
                 break
         last = trials[-1]
         if last.failure:
             raise Failed(str(last))
-        if last.is_void and not last.symptom:
+        if last.shows_nothing:
             detail = (
                 f"At {last.length:,} tokens, its answers do not split into the same "
                 "tokens again, and it tells no ids."
@@ -151,7 +151,7 @@ class Checkup:
         if not last.symptom:
             self._progress("Alone against batched")
             together = self._agreement(lengths[0], _BATCH)
-            if together.symptom or not together.is_void:
+            if not together.shows_nothing:
                 self._judge("alone against batched", together, "batched", together.gap)
 
     def _agreement(self, length: int, batch: int) -> Trial:
