@@ -15,7 +15,22 @@ if os.environ.get("TRITON_INTERPRET") != "1":
 
 # Their servers take both cores, and wait for each other's threads if one is busy. So
 # they come last, when the serverless lane has ended.
-_WITH_TRAINED_MODELS = ("guards", "quantized", "reports", "serving", "soak")
+_WITH_TRAINED_MODELS = (
+    "reports/test_readme.py",
+    "reports/test_selftest_serve.py",
+    "reports/test_founding_reports.py",
+    "gguf_files/test_other_plugin.py",
+    "gguf_files/test_serving.py",
+    "quantized/test_serving.py",
+    "quantized/test_small_floats.py",
+    "serving/test_llm_class.py",
+    "serving/test_real_models.py",
+    "guards/test_doctor.py",
+    "guards/test_doctor_url.py",
+    "guards/test_headroom.py",
+    "guards/test_audit.py",
+    "guards/test_audit_noise.py",
+)
 
 
 def pytest_addoption(parser):
@@ -30,8 +45,13 @@ def pytest_collection_modifyitems(config, items):
     if lane := config.getoption("--lane"):
         items[:] = [item for item in items if _lane_of(item) == lane]
     if lane == "servers":
-        items.sort(key=lambda item: item.path.parent.name in _WITH_TRAINED_MODELS)
+        items.sort(key=_turn_of)
         torch.set_num_threads(1)  # the other core is the other lane's
+
+
+def _turn_of(item):
+    file = f"{item.path.parent.name}/{item.path.name}"
+    return _WITH_TRAINED_MODELS.index(file) if file in _WITH_TRAINED_MODELS else -1
 
 
 def _lane_of(item):

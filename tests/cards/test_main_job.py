@@ -13,10 +13,11 @@ from tests.support.server import Server
 
 PROMPTS = [random_prompt(70, seed=1), random_prompt(5, seed=2)]
 CARDS = ["t4", "rtx3090", "h100", "rx7900", "rx6800"]
-everywhere = pytest.mark.parametrize(
-    "card",
-    [pytest.param(None, id="cpu"), *(pytest.param(c, marks=full) for c in CARDS)],
-)
+
+
+def on_the_cpu_and(*cards):
+    cases = [pytest.param(card, marks=full) for card in cards]
+    return pytest.mark.parametrize("card", [pytest.param(None, id="cpu"), *cases])
 
 
 def check(server, reference, dtype, prompts=PROMPTS):
@@ -28,25 +29,27 @@ def check(server, reference, dtype, prompts=PROMPTS):
 
 
 @full
-@everywhere
+@pytest.mark.parametrize("card", CARDS)
 @pytest.mark.timeout(1500)
 def test_smollm2(card):
+    """tests/serving/test_real_models.py has it on the CPU."""
     # The interpreter takes seconds for each token of its 30 layers.
     sizes = ("--max-num-seqs=1", "--max-num-batched-tokens=32", "--max-model-len=64")
-    with Server(SMOLLM2, *(sizes if card else ()), card=card, audit=True) as server:
+    with Server(SMOLLM2, *sizes, card=card, audit=True) as server:
         dtype = re.search(r"dtype=torch\.(\w+)", server.log)[1]
         check(server, SMOLLM2, dtype, ["The capital of France is"])
 
 
-@everywhere
+@on_the_cpu_and("rtx3090")
 def test_an_overflowing_model(checkpoints, card):
+    """test_defaults.py has an unquantized one on the other cards."""
     model = overflows.overflowing(checkpoints, "qwen3", overflows.stream)
     with Server(model, "--dtype=float16", card=card, audit=True) as server:
         assert "Headroom rescales" in server.log
         check(server, model, "float16")
 
 
-@everywhere
+@on_the_cpu_and(*CARDS)
 def test_an_overflowing_awq_model(checkpoints, tmp_path, card):
     source = overflows.overflowing(checkpoints, "qwen3", overflows.stream)
     quantized, dequantized = write_quantized(source, tmp_path, Scheme("awq"))

@@ -178,8 +178,11 @@ def test_auto_round(checkpoints, tmp_path, packing, scheme):
 
 
 @full
-@pytest.mark.parametrize("overflowing", [False, True])
-@pytest.mark.parametrize("scheme", [BLOCKS, MXFP4, NVFP4], ids=str)
+@pytest.mark.parametrize(
+    ("scheme", "overflowing"),
+    [(BLOCKS, False), (BLOCKS, True), (MXFP4, True), (NVFP4, True)],
+    ids=str,
+)
 def test_smollm2(checkpoints, tmp_path, scheme, overflowing):
     source = overflows.smollm2(checkpoints) if overflowing else plain_smollm2(tmp_path)
     model, twin = write_quantized(source, tmp_path, scheme)

@@ -45,7 +45,7 @@ def test_make_serve(tmp_path):
         assert "Paris" in server.complete("The capital of France is").text
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def programs(tmp_path_factory):
     home = tmp_path_factory.mktemp("readme") / "env"
     yield new_environment(home, Path(sys.executable))
@@ -54,10 +54,8 @@ def programs(tmp_path_factory):
 
 @pytest.mark.full
 @pytest.mark.timeout(1200)
-@pytest.mark.parametrize("kind", ["git", "wheel"])
-def test_the_example_outside_the_checkout(
-    releases, programs, tmp_path, monkeypatch, kind
-):
+def test_the_example_outside_the_checkout(releases, programs, tmp_path, monkeypatch):
+    """tests/install/test_clean_installs.py serves from a wheel and from an sdist."""
     (tmp_path / "examples").symlink_to(REPOSITORY / "examples")
     monkeypatch.chdir(tmp_path)
 
@@ -72,8 +70,7 @@ def test_the_example_outside_the_checkout(
     def serve(command):
         return Server(*shlex.split(command)[2:], command=programs / "vllm")
 
-    shell("pip uninstall --yes vllm-platform-plugins")
-    shell(INSTALL if kind == "git" else f"pip install {releases['wheel']}")
+    shell(INSTALL)
     assert "NATIVE_PAGED" in shell(INFO)
     shell(WRITE)
     with serve(SERVE) as server:
@@ -85,5 +82,5 @@ def test_the_example_outside_the_checkout(
     assert_greedy(DISTILGPT2, choice, "float16")
     assert answer == choice.text
     assert f'`"{answer}"`' in PAGE
-    for command in EXTRAS if kind == "git" else ():
+    for command in EXTRAS:
         shell(f"{command} --dry-run --no-deps")

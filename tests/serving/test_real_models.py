@@ -65,6 +65,11 @@ class TestWithNoFlags:
     def test_greedy_tokens_match_transformers(self, server):
         check_concurrent_answers(server, "bfloat16")
 
+    def test_every_guard_is_on_and_the_first_kernels_pass(self, server):
+        assert "The audit passes" in server.log
+        assert "engine again" not in server.log
+        assert server.metric("vllm:guard_enabled") == 6
+
     def test_chat_streams_the_same_answer(self, server):
         question = "What is the capital of France?"
         whole = self.chat(server, question).choices[0]

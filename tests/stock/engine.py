@@ -65,7 +65,7 @@ def _in_a_fork(arguments):
 
 
 def _run(arguments, folder):
-    os.setsid()
+    os.setpgrp()
     log = os.open(folder / "log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(log, 1)
     os.dup2(log, 2)

@@ -1,15 +1,22 @@
 """llama.cpp's own converter and vocabularies, fetched when a test first needs them."""
 
+import os
 import re
+import runpy
 import subprocess
 import sys
 import tarfile
 import tempfile
+from functools import partial
 from pathlib import Path
 
 from filelock import FileLock
 
+from tests.support.launcher import start_in_a_fork
+
 RELEASE = "0.3.38"
+# They take most of a conversion's time. The script brings its own `gguf`.
+_IMPORTS = ["torch", "transformers.models.auto.tokenization_auto"]
 _WANTED = re.compile(
     r"[^/]+/vendor/llama\.cpp/"
     r"(convert_hf_to_gguf\.py|conversion/.+|gguf-py/gguf/.+|models/(ggml-vocab-|templates/).+)"
@@ -33,8 +40,21 @@ def llama_cpp_source():
 def convert(checkpoint_folder, out_file, *flags):
     """Runs convert_hf_to_gguf.py, with flags such as "--outtype", "f32"."""
     script = llama_cpp_source() / "convert_hf_to_gguf.py"
-    _python(script, checkpoint_folder, "--outfile", out_file, *flags)
+    arguments = list(
+        map(str, (script, checkpoint_folder, "--outfile", out_file, *flags))
+    )
+    with tempfile.NamedTemporaryFile("r", errors="replace") as log:
+        process = start_in_a_fork(partial(_run, arguments, log.name), _IMPORTS, {})
+        process.join()
+        assert process.exitcode == 0, log.read()[-3000:]
     return Path(out_file)
+
+
+def _run(arguments, log_path):
+    os.dup2(os.open(log_path, os.O_WRONLY), 2)
+    sys.argv = arguments
+    sys.path.insert(0, str(Path(arguments[0]).parent))
+    runpy.run_path(arguments[0], run_name="__main__")
 
 
 def _unpack(archive, folder):

@@ -8,7 +8,7 @@ import os
 import sys
 import tempfile
 from collections import defaultdict
-from functools import cache
+from functools import cache, partial
 from multiprocessing import forkserver
 from unittest import mock
 
@@ -30,7 +30,6 @@ class ForkedVllm:
     """
 
     def __init__(self, arguments, env, log_path, machine):
-        parent = _parents[tuple(machine.items())]
         imports = HEAVY_IMPORTS
         if "SIMULATED_CARD" in machine:
             imports = [
@@ -38,18 +37,8 @@ class ForkedVllm:
                 *imports,
                 *HEAVY_IMPORTS_ON_A_CARD,
             ]
-        parent.set_forkserver_preload(imports)
-        self._process = multiprocessing.get_context("forkserver").Process(
-            target=_run, args=(arguments, env, log_path, _compiled_cpp().name)
-        )
-        connect = parent.connect_to_new_process
-        with (
-            mock.patch.dict(os.environ, machine),
-            # Newer Pythons give the parent our path, whatever its PYTHONPATH says.
-            mock.patch.object(sys, "path", _python_path(machine) + sys.path),
-            mock.patch.object(forkserver, "connect_to_new_process", connect),
-        ):
-            self._process.start()
+        run = partial(_run, arguments, env, log_path, _compiled_cpp().name)
+        self._process = start_in_a_fork(run, imports, machine)
         self.pid = self._process.pid
 
     def poll(self):
@@ -57,6 +46,22 @@ class ForkedVllm:
 
     def wait(self, timeout=None):
         self._process.join(timeout)
+
+
+def start_in_a_fork(target, imports, env):
+    """Of a process that has made those imports, in that environment."""
+    parent = _parents[(*imports, *env.items())]
+    parent.set_forkserver_preload(imports)
+    process = multiprocessing.get_context("forkserver").Process(target=target)
+    connect = parent.connect_to_new_process
+    with (
+        mock.patch.dict(os.environ, env),
+        # Newer Pythons give the parent our path, whatever its PYTHONPATH says.
+        mock.patch.object(sys, "path", _python_path(env) + sys.path),
+        mock.patch.object(forkserver, "connect_to_new_process", connect),
+    ):
+        process.start()
+    return process
 
 
 @cache
@@ -69,7 +74,7 @@ def _python_path(env):
 
 
 def _run(arguments, env, log_path, compiled_cpp):
-    os.setsid()
+    os.setpgrp()
     log = os.open(log_path, os.O_WRONLY | os.O_APPEND)
     os.dup2(log, 1)
     os.dup2(log, 2)

@@ -140,7 +140,8 @@ class Server:
             env=env,
             stdout=self._log,
             stderr=subprocess.STDOUT,
-            start_new_session=True,
+            # In a session of its own, Linux would ignore the other lane's niceness.
+            process_group=0,
         )
 
     def _stop(self):
