@@ -1,7 +1,6 @@
 """What the CPU platform is measured beside."""
 
 import contextlib
-import socket
 import subprocess
 import tempfile
 import time
@@ -9,15 +8,15 @@ import time
 import requests
 import torch
 
+from tests.support.ports import free_port
+
 CONTEXT = 2304
 
 
 @contextlib.contextmanager
 def llama_server(program, model, clients):
     """The URL of llama.cpp's server, on as many threads as vLLM takes."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
     flags = {
         "--model": model,
         "--host": "127.0.0.1",

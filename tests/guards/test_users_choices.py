@@ -18,7 +18,8 @@ from tests.support.commands import fake_distribution
 from tests.support.machines import SMALL, full
 from tests.support.models import VOCAB_SIZE, random_prompt
 from tests.support.oracle import assert_greedy
-from tests.support.server import REPOSITORY, Server, free_port
+from tests.support.ports import free_port
+from tests.support.server import REPOSITORY, Server
 
 FLAGS = (*SMALL, "--dtype=float16", "--audit-share=1")
 PROCESSOR = f"{__name__}:BanOddTokens"

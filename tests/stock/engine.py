@@ -23,6 +23,7 @@ from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 import tests.support.cards.machine  # noqa: F401
 from tests.stock.device import install_flash_attention, on_the_host, unsimulated
 from tests.support.cards.describe import flatten
+from tests.support.ports import free_port
 from tests.support.quick_start import start_quickly
 
 _SECONDS = 60
@@ -113,10 +114,8 @@ def _load(arguments):
 
 
 def _launch_as_torchrun_does():
-    from vllm.utils.network_utils import get_open_port
-
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
-    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(get_open_port()))
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()))
 
 
 class Facts:

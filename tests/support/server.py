@@ -5,7 +5,6 @@ import json
 import os
 import re
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -20,6 +19,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support import cards, npu
 from tests.support.launcher import ForkedVllm
+from tests.support.ports import free_port
 
 REPOSITORY = Path(__file__).parents[2]
 PROBE = ("--worker-extension-cls", "tests.support.probe.Probe")
@@ -27,12 +27,6 @@ PROBE = ("--worker-extension-cls", "tests.support.probe.Probe")
 
 class StartupError(Exception):
     """The server exited before it was ready. The message is its log."""
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 class Server:
