@@ -29,7 +29,11 @@ def soak(model, num_requests, num_clients, seed):
     with Server(model, *FLAGS) as server, ThreadPoolExecutor(num_clients) as pool:
         server.cap_memory()
         started, warm = time.monotonic(), int(WARM_UP_SHARE * num_requests)
-        server.probe("strike_at_random", seed=seed, count=10**9, rate=0.3)
+        # As the load drains, the last request would get every strike, and recovery
+        # takes four in quick succession for a lasting fault.
+        server.probe(
+            "strike_at_random", seed=seed, count=10**9, rate=0.3, most_for_one=3
+        )
         answers = list(pool.map(send, range(warm)))
         before = _resident_mib(server)
         answers += pool.map(send, range(warm, num_requests))
