@@ -1,5 +1,6 @@
 """The model against itself: decoding, and a cached prefix, against a fresh prefill."""
 
+import itertools
 import math
 import uuid
 from collections.abc import Callable, Iterable, Sequence
@@ -28,6 +29,7 @@ ADDED = FULL.compared + _EXTRA_TOKENS + 1
 """The most that a trial adds to its prompt."""
 REPEATS, _TRIES = 3, 5
 _MOST_VOID_TRIES, _FEWEST_COMPARED = 10, 3
+_MOST_ROUNDS = 3
 _TIMES_NOISE = 5
 # A greedy token is the likeliest of its own row, but for ties.
 _TIE = 0.1
@@ -74,6 +76,9 @@ class Trial:
         if self.cached > self.limit:
             return "cached"
         return None
+
+    def is_wrong_past(self, gap: float) -> bool:
+        return bool(self.failure or self.not_greedy) or self.gap > gap
 
     def __str__(self) -> str:
         start = f"With a prompt of {self.length:,} tokens,"
@@ -154,6 +159,28 @@ def repeated(attempt: Callable[[int], Check[Trial]]) -> Check[dict[int, Trial]]:
         if not (wrong or found.hints_at_cache) or num_right > _TRIES - REPEATS:
             return {number: found}
     return {number: Trial(found.length, is_void=True)}
+
+
+def typical(attempt: Callable[[int], Check[Trial]], sure_gap: float) -> Check[Trial]:
+    """As `repeated`, but the median of the wrong trials, since a fault's gap varies
+    tenfold with the prompt. It takes more while that median is within `sure_gap`."""
+    wrong: list[Trial] = []
+    numbers = itertools.count()
+    for _ in range(_MOST_ROUNDS):
+        trials = yield from repeated(lambda _: attempt(next(numbers)))
+        found = first(trials)
+        if not found.symptom:
+            break
+        wrong += trials.values()
+        if _median(wrong).is_wrong_past(sure_gap):
+            break
+    return _median(wrong) if wrong else found
+
+
+def _median(wrong: list[Trial]) -> Trial:
+    """A symptom that is not a gap needs no second opinion."""
+    plain = [trial for trial in wrong if trial.failure or trial.not_greedy]
+    return plain[0] if plain else sorted(wrong, key=lambda t: t.gap)[len(wrong) // 2]
 
 
 def first(trials: dict[int, Trial]) -> Trial:

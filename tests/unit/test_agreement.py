@@ -2,7 +2,7 @@
 
 import pytest
 
-from platform_plugins.checks.agreement import Trial, first, repeated
+from platform_plugins.checks.agreement import Trial, first, repeated, typical
 
 
 def outcome_of(cached_gaps):
@@ -49,3 +49,30 @@ def test_a_faint_gap_after_a_cached_prefix_gets_more_trials(gaps, expected):
 )
 def test_a_trial_that_compares_nothing_is_not_a_pass(gaps, expected):
     assert outcome_of(gaps) == expected
+
+
+@pytest.mark.parametrize(
+    ("gaps", "expected"),
+    [
+        ([0.005], 0.005),
+        # SmolLM2 gave 0.32 in a batch that mixes up requests, and usually 2 to 6.
+        ([0.32, 3, 5], 3),
+        ([0.3, 0.4, 0.9, 0.8, 1, 1.2], 0.9),
+        # One large gap does not condemn a server that rounds coarsely.
+        ([0.7, *[0.3] * 8], 0.3),
+        ([0.3, 0.3, 0.3, 0.005], 0.3),
+    ],
+)
+def test_a_faults_size_is_that_of_its_median_trial(gaps, expected):
+    asked = []
+
+    def attempt(number):
+        asked.append(number)
+        yield []
+        return Trial(74, decoding=gaps[number], limit=0.25)
+
+    def run():
+        assert (yield from typical(attempt, 0.5)).gap == expected
+
+    list(run())
+    assert asked == list(range(len(gaps)))

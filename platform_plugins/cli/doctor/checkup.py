@@ -8,7 +8,7 @@ from functools import partial
 from statistics import fmean
 
 from platform_plugins.checks import agreement
-from platform_plugins.checks.agreement import ADDED, Standard, Trial, first, repeated
+from platform_plugins.checks.agreement import ADDED, Standard, Trial, typical
 from platform_plugins.checks.asks import Answer, Check, Generate, Tokens
 from platform_plugins.checks.copying import SHORTEST, copying
 from platform_plugins.checks.prompts import MORE_WORDS, PROSE, shuffled
@@ -160,7 +160,7 @@ class Checkup:
             prompts = [shuffled(self._words, length, seed) for seed in seeds]
             return agreement.trial(prompts, _STANDARD)
 
-        return first(self._server.run(repeated(attempt)))
+        return self._server.run(typical(attempt, _SURELY_WRONG))
 
     def _judge(self, name: str, trial: Trial, kind: str, gap: float) -> None:
         if not trial.symptom:
@@ -168,9 +168,8 @@ class Checkup:
                 f"At most {gap:.3f} nats a token apart, up to {trial.length:,} tokens."
             )
             return self._add(Finding(name, "right", detail))
-        is_sure = trial.failure or trial.not_greedy or trial.gap > _SURELY_WRONG
         detail = f"{trial}{' That happens only in a batch.' * (kind == 'batched')}"
-        result = "wrong" if is_sure else "unsure"
+        result = "wrong" if trial.is_wrong_past(_SURELY_WRONG) else "unsure"
         self._add(Finding(name, result, detail, causes.DISAGREEMENTS[kind]))
 
     def _check_weights(self, lengths: list[int]) -> None:
