@@ -158,8 +158,11 @@ def test_the_audits_noise_takes_no_more_memory_than_profiling_saw(checkpoints):
     flags = ("--max-num-batched-tokens=256", "--max-model-len=512", "--audit-share=1")
     with Server(model, *HALF, *flags, *device, card="h100", audit=True) as server:
         server.probe("start_measuring_memory")
-        server.probe("go_wrong", fault="every decode")
+        # In the block table, since a graph's replay would skip a fault in Python.
+        server.probe("go_wrong", fault="hit")
+        deadline = time.monotonic() + 120
         while not server.metric("vllm:guard_audit_disagreements_total"):
+            assert time.monotonic() < deadline, "the audit found nothing"
             server.complete(random_prompt(300, seed=0), 20, ignore_eos=True)
         ((profiled, *steps),) = server.probe("memory_peaks")
     assert profiled > 16 << 20
