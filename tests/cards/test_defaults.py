@@ -5,6 +5,7 @@ import time
 import pytest
 import torch
 
+from tests.guards.test_audit import DISAGREED, wait_for
 from tests.support import cards, multimodal, overflows
 from tests.support.models import TRAP_TOKEN, random_prompt
 from tests.support.oracle import assert_greedy
@@ -160,10 +161,12 @@ def test_the_audits_noise_takes_no_more_memory_than_profiling_saw(checkpoints):
         server.probe("start_measuring_memory")
         # In the block table, since a graph's replay would skip a fault in Python.
         server.probe("go_wrong", fault="hit")
-        deadline = time.monotonic() + 120
-        while not server.metric("vllm:guard_audit_disagreements_total"):
-            assert time.monotonic() < deadline, "the audit found nothing"
+
+        def is_caught():
             server.complete(random_prompt(300, seed=0), 20, ignore_eos=True)
+            return server.metric(DISAGREED)
+
+        wait_for(is_caught, 120)
         ((profiled, *steps),) = server.probe("memory_peaks")
     assert profiled > 16 << 20
     assert max(steps) <= profiled * 1.02

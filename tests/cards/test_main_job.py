@@ -5,7 +5,7 @@ import re
 import pytest
 
 from tests.support import overflows
-from tests.support.machines import full
+from tests.support.machines import full, on
 from tests.support.models import SMOLLM2, random_prompt
 from tests.support.oracle import assert_greedy
 from tests.support.quantize import Scheme, write_quantized
@@ -13,11 +13,6 @@ from tests.support.server import Server
 
 PROMPTS = [random_prompt(70, seed=1), random_prompt(5, seed=2)]
 CARDS = ["t4", "rtx3090", "h100", "rx7900", "rx6800"]
-
-
-def on_the_cpu_and(*cards):
-    cases = [pytest.param(card, marks=full) for card in cards]
-    return pytest.mark.parametrize("card", [pytest.param(None, id="cpu"), *cases])
 
 
 def check(server, reference, dtype, prompts=PROMPTS):
@@ -40,7 +35,7 @@ def test_smollm2(card):
         check(server, SMOLLM2, dtype, ["The capital of France is"])
 
 
-@on_the_cpu_and("rtx3090")
+@on("rtx3090")
 def test_an_overflowing_model(checkpoints, card):
     """test_defaults.py has an unquantized one on the other cards."""
     model = overflows.overflowing(checkpoints, "qwen3", overflows.stream)
@@ -49,7 +44,7 @@ def test_an_overflowing_model(checkpoints, card):
         check(server, model, "float16")
 
 
-@on_the_cpu_and(*CARDS)
+@on(*CARDS)
 def test_an_overflowing_awq_model(checkpoints, tmp_path, card):
     source = overflows.overflowing(checkpoints, "qwen3", overflows.stream)
     quantized, dequantized = write_quantized(source, tmp_path, Scheme("awq"))

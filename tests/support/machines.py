@@ -9,10 +9,14 @@ CARDS = {"nvidia": "t4", "radeon": "rx7900", "ascend": npu.CARD}
 SMALL = ("--kv-cache-memory-bytes", 1 << 26, "--max-num-seqs", 4)
 
 
-def on(*vendors, quick=True):
-    """The CPU, which `make test` runs if `quick`, and these simulated cards."""
+def on(*names, quick=True):
+    """The CPU, which `make test` runs if `quick`, and these simulated cards.
+
+    Each is named by itself, or by its vendor.
+    """
     cards = [
-        pytest.param(CARDS[name], id=name, marks=full) for name in vendors or CARDS
+        pytest.param(CARDS.get(name, name), id=name, marks=full)
+        for name in names or CARDS
     ]
     cpu = pytest.param(None, id="cpu", marks=() if quick else full)
     return pytest.mark.parametrize("card", [cpu, *cards])
