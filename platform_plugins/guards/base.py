@@ -202,6 +202,9 @@ class WorkerPart(Part):
         """Then a hook that fails stops the server."""
         return False
 
+    def before_load(self) -> None:
+        """The ranks are connected, and the device holds no weights yet."""
+
     def around_load(self) -> AbstractContextManager[Any]:
         return nullcontext()
 

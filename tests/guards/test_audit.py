@@ -9,7 +9,7 @@ import requests
 
 from tests.support import overflows
 from tests.support.machines import SMALL, full
-from tests.support.models import SMOLLM2, TRAP_TOKEN, random_prompt
+from tests.support.models import PYTHIA, SMOLLM2, TRAP_TOKEN, random_prompt
 from tests.support.oracle import assert_greedy
 from tests.support.server import Server, startup_error
 from tests.sweep.tiny import write_plain
@@ -89,6 +89,15 @@ def test_start_up_stops_with_the_flag(model, fault, flags, words):
 def test_a_bad_hit_in_a_model_that_goes_round_in_circles():
     flags = "--dtype=bfloat16", "--max-model-len=1024"
     assert "--no-enable-prefix-caching" in refusal(SMOLLM2, "hit", *flags)
+
+
+@full
+def test_it_says_when_the_dtype_is_too_coarse_to_tell():
+    with Server(PYTHIA, *SMALL, "--dtype=bfloat16") as server:
+        assert "The audit passes" not in server.log
+        (flag,) = re.findall(r"bfloat16 is too coarse.* Serve with (.*)\.", server.log)
+    with Server(PYTHIA, *SMALL, *flag.split()) as server:
+        assert float(re.search(r"and (\S+) are allowed", server.log)[1]) < 1
 
 
 @full

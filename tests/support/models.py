@@ -7,6 +7,7 @@ from functools import cache
 import torch
 from safetensors.torch import load_file, save_file
 
+PYTHIA = "EleutherAI/pythia-160m"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DISTILGPT2 = "distilbert/distilgpt2"
 

@@ -8,6 +8,7 @@ from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 import vllm.envs
+from vllm.config import set_current_vllm_config
 from vllm.distributed import get_pp_group, get_tp_group
 from vllm.model_inspection import collect_layer_backends
 from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, ModelRunnerOutput
@@ -109,6 +110,8 @@ class GuardedWorker(Mixin):
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         with recording_startup_error():
+            with set_current_vllm_config(self.vllm_config):
+                self.guards.call_together(WorkerPart.before_load)
             super().load_model(*args, **kwargs)
 
     def initialize_from_config(self, *args: Any, **kwargs: Any) -> None:

@@ -21,7 +21,9 @@ from platform_plugins.guards.audit.examination import Examination, Feature, Outc
 from platform_plugins.guards.audit.remedies import Remedy
 from platform_plugins.guards.audit.requests import AuditRequest, Client
 from platform_plugins.guards.audit.restarts import RefusalDetails, Restart
+from platform_plugins.guards.audit.scope import finer_setting
 from platform_plugins.guards.base import NOTICE, Messages, SchedulerPart
+from platform_plugins.guards.shared.advice import name_of
 from platform_plugins.guards.shared.eviction import evict_cached
 from platform_plugins.guards.shared.fault import OwnRequest
 from platform_plugins.guards.shared.startup_errors import StartupError
@@ -45,6 +47,8 @@ _SECONDS, _SHARE_OF_STARTUP = 5.0, 0.1
 # The first applies once it has a verdict and no doubt, and the second always.
 DEADLINE, _LAST_DEADLINE = 20.0, 300.0
 _SECONDS_BETWEEN_EXAMINATIONS = 30.0
+# Word salad has a gap of 3 nats a token and more, which a limit past this may hide.
+_COARSEST_LIMIT = 2.0
 
 
 @dataclass(frozen=True)
@@ -271,6 +275,9 @@ class AuditScheduler(SchedulerPart):
         if outcome is None:
             logger.warning("The audit compares nothing. %s", why_stopped)
             return
+        if outcome.trial.limit > _COARSEST_LIMIT:
+            self._warn_of_coarse_rounding(outcome.trial.limit)
+            return
         logger.info(
             "The audit passes, up to %d tokens, in %.1f s. The largest gap is %.4f "
             "nats a token, and %.2f are allowed.",
@@ -278,6 +285,17 @@ class AuditScheduler(SchedulerPart):
         )
         if why_stopped:
             logger.warning("The audit leaves out its longer prompts. %s", why_stopped)
+
+    def _warn_of_coarse_rounding(self, limit: float) -> None:
+        # With a margin, since errors this large no longer grow with the spacing.
+        flag = finer_setting(self.config, times=4 * limit / _COARSEST_LIMIT)
+        logger.warning(
+            "The audit cannot tell right output from wrong: %s is too coarse for this "
+            "model, and rounding alone explains a gap of %.2f nats a token.%s",
+            name_of(self.config.model_config.dtype),
+            limit,
+            f" Serve with {flag}." if flag else "",
+        )
 
     def _first_check(self) -> Check[Outcome]:
         if evidence := self._restart.evidence:

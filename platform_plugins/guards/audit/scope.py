@@ -12,6 +12,7 @@ from vllm.exceptions import VLLMValidationError
 
 from platform_plugins.checks.agreement import ADDED, Standard
 from platform_plugins.guards.audit.examination import longest_request
+from platform_plugins.guards.shared import advice
 from platform_plugins.guards.shared.ranks import gather
 
 if TYPE_CHECKING:
@@ -84,6 +85,18 @@ class Scope:
             ),
         }
         return next((why for why, holds in obstacles.items() if holds), None)
+
+
+def finer_setting(config: "VllmConfig", times: float) -> str | None:
+    """The flag under which rounding errors would be this many times smaller."""
+    if has_narrow_cache(config):
+        return "--kv-cache-dtype auto"
+    usable = advice.usable_dtypes(config)
+    spacing = torch.finfo(config.model_config.dtype).eps
+    for dtype in (torch.float16, torch.float32):
+        if dtype in usable and torch.finfo(dtype).eps * times <= spacing:
+            return f"--dtype {advice.name_of(dtype)}"
+    return None
 
 
 def has_narrow_cache(config: "VllmConfig") -> bool:

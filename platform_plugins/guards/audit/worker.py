@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from vllm.v1.worker.gpu.sample import prompt_logprob
 
+from platform_plugins.guards.audit.links import Links
 from platform_plugins.guards.audit.remedies import remedies
 from platform_plugins.guards.audit.scheduler import Describe, Description, Uncompiled
 from platform_plugins.guards.audit.scope import Scope, has_narrow_cache
@@ -28,6 +29,10 @@ _CACHE_ROUNDING = 2**-3
 
 
 class AuditWorker(WorkerPart):
+    def before_load(self) -> None:
+        if self.config.parallel_config.tensor_parallel_size > 1:
+            Links(self.config, self.runner.device).check(self.options.enforcing)
+
     def loaded(self) -> None:
         self._scope = Scope(self.runner)
         self.obstacle = self._scope.obstacle

@@ -64,10 +64,15 @@ def _sentence(cause: str, cures: list[str]) -> str:
     return f"{cause}: {', or '.join(cures)}." if cures else f"{cause}."
 
 
-def _wider_dtypes(config: VllmConfig) -> list[str]:
+def usable_dtypes(config: VllmConfig) -> set[torch.dtype]:
     usable = set(current_platform.supported_dtypes)
     if config.quant_config is not None:
         usable &= set(config.quant_config.get_supported_act_dtypes())
+    return usable
+
+
+def _wider_dtypes(config: VllmConfig) -> list[str]:
+    usable = usable_dtypes(config)
     return [name_of(d) for d in (torch.bfloat16, torch.float32) if d in usable]
 
 
