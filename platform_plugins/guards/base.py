@@ -30,9 +30,6 @@ if TYPE_CHECKING:
     from platform_plugins.guards.shared.fault import Fault
 
 T = TypeVar("T")
-# An output whose request id ends with this is no request's. It tells every front end
-# why one engine is wrong, or that it is right again.
-NOTICE = "platform-plugins-notice"
 
 
 @dataclass(frozen=True)
@@ -48,7 +45,9 @@ class Metric:
 
 CAUSES = ("nan", "inf", "all_masked", "flat", "parameters")
 FAILED = Metric(
-    "vllm:guard_failed_requests", "Requests that a guard ended with an error.", CAUSES
+    "vllm:guard_failed_requests",
+    "Requests that a guard ended with an error.",
+    (*CAUSES, "engine"),
 )
 ENABLED = Metric(
     "vllm:guard_enabled",
@@ -132,7 +131,7 @@ class ApiPart(Part):
 
 
 class SchedulerPart(Part):
-    """Its scheduler also has `fail_request(request, cause, message)`."""
+    """Its scheduler also has the public methods of `GuardedScheduler`."""
 
     def __init__(self, dispatcher: Dispatcher, scheduler: Scheduler) -> None:
         super().__init__(dispatcher)
@@ -146,6 +145,9 @@ class SchedulerPart(Part):
 
     def before_worker_call(self, method: object) -> None:
         """Of `collective_rpc`."""
+
+    def after_wake(self) -> None:
+        """From a sleep, which may have discarded the weights."""
 
     def runs_uncompiled(self) -> bool:
         """Whether the next step may. It then gets fewer tokens, to fit in memory."""

@@ -106,3 +106,19 @@ def test_a_wake_that_leaves_a_table_empty(checkpoints):
         server.probe("lose_buffers")
         check(server, server.model)
         assert "Preflight restores" in server.log
+
+
+@full
+def test_a_wake_without_weights_is_a_503_until_they_are_reloaded(checkpoints):
+    flags = ("--dtype=float16", "--enable-sleep-mode", *PROBE)
+    with Server(checkpoints.tiny("qwen3"), *flags, card="h100") as server:
+        requests.post(f"{server.url}/sleep?level=2").raise_for_status()
+        requests.post(f"{server.url}/wake_up").raise_for_status()
+        wait_for(lambda: not server.healthy(), 5)
+        for stream in (False, True):
+            reply = server.post("/v1/completions", prompt=PROMPT, stream=stream)
+            assert reply.status_code == 503
+            assert "woke without its weights" in reply.text
+        load(server, server.model)
+        check(server, server.model)
+        assert server.healthy()

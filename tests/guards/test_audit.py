@@ -42,6 +42,12 @@ def wait_for(condition, seconds=60):
         time.sleep(0.2)
 
 
+def status_of(server, headers=None, **body):
+    body |= {"model": server.model, "prompt": LONG, "max_tokens": 20, "temperature": 0}
+    url = f"{server.url}/v1/completions"
+    return requests.post(url, json=body, headers=headers, timeout=60).status_code
+
+
 def serve_until_audited(server, prompt):
     before = server.metric(AUDITED)
     wait_for(lambda: server.complete(prompt, 20) and server.metric(AUDITED) > before)
@@ -172,19 +178,16 @@ def test_it_gives_way_to_a_weight_update(model):
 def test_a_condemned_engine_comes_back_with_no_traffic(model):
     with Server(model, *FLAGS, "--audit-share=1") as server:
         server.probe("go_wrong", fault="every decode")
-        wait_for(lambda: server.complete(LONG, 20) and not server.healthy())
+        wait_for(lambda: status_of(server) and not server.healthy())
         server.probe("go_wrong", fault=None)
         wait_for(server.healthy)
+        assert status_of(server) == 200
 
 
 @full
 def test_one_engines_pass_does_not_clear_anothers_503(model):
     def is_condemned(engine):
-        to_engine = {"X-data-parallel-rank": str(engine)}
-        server.client.completions.create(
-            model=server.model, prompt=LONG, max_tokens=20, extra_headers=to_engine
-        )
-        return re.search(f"DP{engine}.*start-up check now fails", server.log)
+        return status_of(server, {"X-data-parallel-rank": str(engine)}) == 503
 
     with Server(model, *FLAGS, "--audit-share=1", "--data-parallel-size=2") as server:
         server.probe("go_wrong", fault="every decode")
@@ -194,6 +197,8 @@ def test_one_engines_pass_does_not_clear_anothers_503(model):
         wait_for(lambda: "start-up check passes" in server.log)
         time.sleep(1)
         assert not server.healthy()
+        assert is_condemned(0)
+        assert not is_condemned(1)
         server.probe("come_right", engine=0)
         wait_for(server.healthy)
 
@@ -249,7 +254,8 @@ def test_while_serving(model):
         assert server.healthy()
 
         server.probe("go_wrong", fault="every decode")
-        wait_for(lambda: server.complete(LONG, 20) and not server.healthy())
+        wait_for(lambda: status_of(server) and not server.healthy())
+        assert status_of(server) == status_of(server, stream=True) == 503
         health = requests.get(f"{server.url}/health", timeout=30)
         assert health.status_code == 503
         assert "decoding differs from a fresh prefill" in health.text

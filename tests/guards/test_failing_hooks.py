@@ -63,6 +63,9 @@ def reach(server, names, folder):
         server.probe("repair")
     if names & {"before_weights_change", "after_weights_change", "before_worker_call"}:
         call_workers(server, "reload_weights").raise_for_status()
+    if "after_wake" in names:
+        requests.post(f"{server.url}/sleep?level=0", timeout=60).raise_for_status()
+        requests.post(f"{server.url}/wake_up", timeout=60).raise_for_status()
     if "before_saving" in names:
         call_workers(server, "save_sharded_state", str(folder)).raise_for_status()
 

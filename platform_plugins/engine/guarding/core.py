@@ -26,6 +26,8 @@ def call_guards_from_engine() -> None:
         stock()
         engine = starting.pop() if starting else None
         if engine and (guards := _guards_of(engine)):
+            queue = getattr(engine, "output_queue", None)
+            engine.scheduler.verdicts.to_front_ends = queue
             try:
                 with recording_startup_error():
                     guards.call(SchedulerPart.before_serving, engine)
@@ -40,8 +42,19 @@ def call_guards_from_engine() -> None:
         stock: Stock, self: core.EngineCore, method: Any, *args: Any, **kwargs: Any
     ) -> Any:
         if guards := _guards_of(self):
+            if method in ("start_weight_update", "finish_weight_update"):
+                self.scheduler.is_updating_weights = method == "start_weight_update"
             guards.call(SchedulerPart.before_worker_call, method)
         return stock(self, method, *args, **kwargs)
+
+    @patch(core.EngineCore, "wake_up")
+    def announce_wake(
+        stock: Stock, self: core.EngineCore, *args: Any, **kwargs: Any
+    ) -> Any:
+        result = stock(self, *args, **kwargs)
+        if guards := _guards_of(self):
+            guards.call(SchedulerPart.after_wake)
+        return result
 
 
 def _guards_of(engine: core.EngineCore) -> Dispatcher | None:

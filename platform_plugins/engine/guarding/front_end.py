@@ -23,7 +23,8 @@ from platform_plugins.engine.guarding.request_limits import (
     check_parameters,
 )
 from platform_plugins.engine.guarding.scheduler import MODEL_FAULT
-from platform_plugins.guards.base import NOTICE, ApiPart
+from platform_plugins.engine.guarding.verdicts import KnownVerdicts
+from platform_plugins.guards.base import ApiPart
 from platform_plugins.guards.dispatcher import Dispatcher
 from platform_plugins.guards.shared.harmless_prompts import ModelFault
 from platform_plugins.mixing import Mixin, Stock, mix_into, patch, replaced
@@ -72,6 +73,10 @@ class GuardedInputProcessor(Mixin):
         return request
 
 
+def _verdicts_of(processor: OutputProcessor) -> KnownVerdicts:
+    return vars(processor).setdefault("engine_verdicts", KnownVerdicts())
+
+
 @cache
 def _take_requests() -> None:
     @patch(SamplingParams, "from_optional")
@@ -100,7 +105,17 @@ def _take_requests() -> None:
     @patch(AsyncLLM, "check_health")
     async def check_guards_health(stock: Stock, self: AsyncLLM) -> None:
         await stock(self)
+        _verdicts_of(self.output_processor).raise_if_wrong(engines=1)
         self.input_processor.guards.call(ApiPart.check_health, self)
+
+    @patch(AsyncLLM, "check_admission")
+    def refuse_before_streaming(
+        stock: Stock, self: AsyncLLM, *args: Any, **kwargs: Any
+    ) -> None:
+        stock(self, *args, **kwargs)
+        # While one engine is right, each of the others refuses its own requests.
+        engines = self.vllm_config.parallel_config.data_parallel_size
+        _verdicts_of(self.output_processor).raise_if_wrong(engines)
 
     @patch(vllm.plugins, "load_endpoint_plugins")
     def add_our_endpoints(stock: Stock, *args: Any, **kwargs: Any) -> list[Any]:
@@ -125,11 +140,9 @@ def _report_errors() -> None:
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        failure = None
+        failure, verdicts = None, _verdicts_of(self)
         for output in outputs:
-            if output.request_id.endswith(NOTICE):
-                notices = vars(self).setdefault("engine_notices", {})
-                notices[output.request_id] = output.stop_reason
+            verdicts.take(output)
             state = output.error and self.request_states.get(output.request_id)
             if state and state.queue is None and state.detokenizer is None:
                 output.pooling_output = torch.empty(0)

@@ -15,6 +15,7 @@ from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
 from vllm.v1.request import Request, RequestStatus
 
 from platform_plugins import refusals, reliance
+from platform_plugins.engine.guarding.verdicts import EngineVerdicts
 from platform_plugins.guards import GUARDS
 from platform_plugins.guards.base import ENABLED, FAILED, Messages, SchedulerPart
 from platform_plugins.guards.dispatcher import Dispatcher
@@ -29,6 +30,7 @@ MODULE = "vllm.v1.core.sched.scheduler"
 ORDERS = "platform_plugins_orders"
 # The code of the error for a request whose numbers the model spoilt.
 MODEL_FAULT = "non_finite_logits"
+_ERROR_CODES = {"parameters": "validation_error", "engine": "engine_is_wrong"}
 # A worker's counts and failures wait this long on an engine that is never idle.
 _SECONDS_BETWEEN_ROUTINE_REPORTS = 30.0
 
@@ -56,6 +58,8 @@ class GuardedScheduler(Mixin):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.guards = Dispatcher("scheduler", self.vllm_config, self)
+        self.verdicts = EngineVerdicts(self.vllm_config.parallel_config)
+        self.is_updating_weights = False
         self._errors: list[tuple[int, EngineCoreOutput]] = []
         # Before any token, the workers say which guards are on.
         self._needs_report = self.guards.options.guards != "off"
@@ -67,6 +71,16 @@ class GuardedScheduler(Mixin):
             reliance.start("limits", f"{__package__}.request_limits:hold_in_engine")
         if self.guards.parts:
             reliance.start("engine", f"{__package__}.core:call_guards_from_engine")
+
+    @property
+    def is_on_hold(self) -> bool:
+        """Then no guard may run the model, or read its weights."""
+        return self.pause_state != PauseState.UNPAUSED or self.is_updating_weights
+
+    def add_request(self, request: Request) -> None:
+        super().add_request(request)
+        if self.verdicts.cause:
+            self._turn_away(request)
 
     def has_requests(self) -> bool:
         return super().has_requests() or self._wants_report()
@@ -129,10 +143,10 @@ class GuardedScheduler(Mixin):
         self._needs_report = True
 
     def fail_request(self, request: Request, cause: str, message: str) -> None:
-        """The cause "parameters" gives the client a 400, and any other a 500."""
+        """The cause "parameters" is a 400, "engine" a 503, and any other a 500."""
         self.guards.count_for(request, FAILED, cause)
         self.finish_requests(request.request_id, RequestStatus.FINISHED_ERROR)
-        code = "validation_error" if cause == "parameters" else MODEL_FAULT
+        code = _ERROR_CODES.get(cause, MODEL_FAULT)
         error = EngineCoreOutput(
             request_id=request.request_id,
             new_token_ids=[],
@@ -140,9 +154,20 @@ class GuardedScheduler(Mixin):
             stop_reason=message,  # the `LLM` class shows this, and not `error`
             events=request.take_events(),
             trace_headers=request.trace_headers,
-            error=RequestError(code=code, message=message),
+            error=RequestError(code=code, message=message, retryable=cause == "engine"),
         )
         self._errors.append((request.client_index, error))
+
+    def condemn(self, guard: str, cause: str | None) -> None:
+        """No request starts until the guard calls this again, with no cause."""
+        self.verdicts.set(guard, cause)
+        for request in list(self.requests.values()) if cause else ():
+            self._turn_away(request)
+
+    def _turn_away(self, request: Request) -> None:
+        has_begun = request.num_output_tokens or request.is_finished()
+        if not (has_begun or getattr(request, "is_guards_own", False)):
+            self.fail_request(request, "engine", str(self.verdicts.cause))
 
     def _wants_report(self) -> bool:
         if self._awaits_report:
@@ -172,6 +197,8 @@ class GuardedScheduler(Mixin):
         self.guards.turn_off({n: why for n, why in status.off.items() if n in running})
         for guard in GUARDS:
             is_on = guard.name not in status.off
+            if not is_on:  # nothing would lift its verdict any more
+                self.condemn(guard.name, None)
             if self._gauges.get(guard.name) != is_on:
                 self._gauges[guard.name] = is_on
                 self.guards.counts[ENABLED.key(guard.name)] = int(is_on)

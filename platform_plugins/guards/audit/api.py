@@ -1,13 +1,11 @@
-"""Starts a refused engine again on other kernels, and fails /health for a wrong one."""
+"""Starts a refused engine again on other kernels."""
 
 from __future__ import annotations
 
 from functools import cache, partial
-from http import HTTPStatus
 from inspect import signature
 from typing import TYPE_CHECKING, Any
 
-from vllm.exceptions import GracefulHTTPError
 from vllm.v1.engine.core_client import EngineCoreClient
 
 from platform_plugins.guards.audit.restarts import RefusalDetails, Restart
@@ -18,7 +16,6 @@ from platform_plugins.mixing import Stock, patch, replaced
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
-    from vllm.v1.engine.async_llm import AsyncLLM
     from vllm.v1.engine.input_processor import InputProcessor
 
     from platform_plugins.guards.dispatcher import Dispatcher
@@ -30,14 +27,6 @@ class AuditApi(ApiPart):
     def __init__(self, dispatcher: Dispatcher, input_processor: InputProcessor) -> None:
         super().__init__(dispatcher, input_processor)
         _try_other_kernels()
-
-    def check_health(self, engine: AsyncLLM) -> None:
-        notices = getattr(engine.output_processor, "engine_notices", {})
-        if cause := next(filter(None, notices.values()), None):
-            raise GracefulHTTPError(
-                f"The audit finds the model's output wrong. {cause}",
-                HTTPStatus.SERVICE_UNAVAILABLE,
-            )
 
 
 @cache

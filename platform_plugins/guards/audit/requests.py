@@ -107,8 +107,6 @@ class Client:
         faults would slow other requests."""
         self.excuse: str | None = None
         self.last_fault: Fault | None = None
-        self.notices: list[EngineCoreOutput] = []
-        """For every front end."""
         mix_into(scheduler, _HidingRequests).audit_client = self
 
         @patch(self._cache, "record_prefix_cache_stats")
@@ -186,15 +184,11 @@ class _HidingRequests(Mixin):
         return super().schedule(*args, **kwargs)
 
     def update_from_output(self, *args: Any, **kwargs: Any) -> Any:
-        outputs, client = super().update_from_output(*args, **kwargs), self.audit_client
+        outputs = super().update_from_output(*args, **kwargs)
         if (ours := outputs.pop(_CLIENT, None)) is not None:
             if stats := ours.scheduler_stats:
                 outputs.setdefault(0, EngineCoreOutputs()).scheduler_stats = stats
             self.guards.call(SchedulerPart.take_own_outputs, ours)
-        while client.notices:
-            notice = client.notices.pop(0)
-            for index in range(self.vllm_config.parallel_config._api_process_count):
-                outputs.setdefault(index, EngineCoreOutputs()).outputs.append(notice)
         return outputs
 
     def make_stats(self, *args: Any, **kwargs: Any) -> Any:

@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING
 from weakref import WeakSet
 
 import psutil
-from vllm.v1.core.sched.interface import PauseState
-from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
+from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.request import Request
 
 from platform_plugins.checks.agreement import ADDED, Standard, Trial
@@ -22,7 +21,7 @@ from platform_plugins.guards.audit.remedies import Remedy
 from platform_plugins.guards.audit.requests import AuditRequest, Client
 from platform_plugins.guards.audit.restarts import RefusalDetails, Restart
 from platform_plugins.guards.audit.scope import finer_setting
-from platform_plugins.guards.base import NOTICE, Messages, SchedulerPart
+from platform_plugins.guards.base import Messages, SchedulerPart
 from platform_plugins.guards.shared.advice import name_of
 from platform_plugins.guards.shared.eviction import evict_cached
 from platform_plugins.guards.shared.fault import OwnRequest
@@ -88,8 +87,7 @@ class AuditScheduler(SchedulerPart):
         self._wants_report = False
         self._is_serving = False
         self._is_condemned = False
-        """Its start-up check fails now, so /health does too."""
-        self._is_updating_weights = False
+        """Its start-up check fails now, so it answers 503."""
         self._outdated: WeakSet[Request] = WeakSet()
         self._examine_after = 0.0
 
@@ -115,16 +113,12 @@ class AuditScheduler(SchedulerPart):
         """It may change the weights, which a trainer does with no pause."""
         self._client.stop()
         self._outdated.update(self.scheduler.requests.values())
-        if method in ("start_weight_update", "finish_weight_update"):
-            self._is_updating_weights = method == "start_weight_update"
 
     def take_own_outputs(self, outputs: EngineCoreOutputs) -> None:
         self._client.take(outputs)
 
     def turn_off(self) -> None:
         self._client.stop()
-        if self._is_condemned:  # nothing would lift that any more
-            self._send_notice(None)
 
     def wants_report(self) -> bool:
         return self._wants_report or self._is_due_again()
@@ -192,8 +186,7 @@ class AuditScheduler(SchedulerPart):
         return self not in self.dispatcher.parts.values()
 
     def _is_free(self) -> bool:
-        is_paused = self.scheduler.pause_state != PauseState.UNPAUSED
-        is_held = is_paused or self._is_updating_weights or self._client.is_busy
+        is_held = self.scheduler.is_on_hold or self._client.is_busy
         return self._is_serving and not is_held
 
     def _is_due_again(self) -> bool:
@@ -228,9 +221,9 @@ class AuditScheduler(SchedulerPart):
             self._examine_again()
 
     def _examine_again(self) -> None:
-        self._client.start(self._examination.run(_SECONDS), self._tell_front_ends)
+        self._client.start(self._examination.run(_SECONDS), self._conclude)
 
-    def _tell_front_ends(self, outcome: Outcome | None) -> None:
+    def _conclude(self, outcome: Outcome | None) -> None:
         cause = None
         if outcome is None:
             logger.warning("The audit compares nothing. %s", self._client.excuse)
@@ -243,11 +236,8 @@ class AuditScheduler(SchedulerPart):
             logger.warning("The audit's start-up check passes.")
         if self._enforcing:
             self._is_condemned = bool(cause)
-            self._send_notice(cause)
-
-    def _send_notice(self, cause: str | None) -> None:
-        name = f"{self.config.parallel_config.data_parallel_index}-{NOTICE}"
-        self._client.notices.append(EngineCoreOutput(name, [], stop_reason=cause))
+            verdict = f"The audit finds the model's output wrong. {cause}"
+            self.scheduler.condemn("audit", cause and verdict)
 
     def _examine_first(self) -> None:
         examination, client = self._examination, self._client

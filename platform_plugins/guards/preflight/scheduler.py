@@ -1,4 +1,4 @@
-"""An engine is ready only once it has answered a prompt, whatever its front end."""
+"""An engine is ready only once it has answered a prompt, and has its weights."""
 
 from __future__ import annotations
 
@@ -10,8 +10,9 @@ from vllm import PoolingParams
 from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.v1.request import RequestStatus
 
-from platform_plugins.guards.base import SchedulerPart
+from platform_plugins.guards.base import Messages, SchedulerPart
 from platform_plugins.guards.preflight import readiness
+from platform_plugins.guards.preflight.waking import WakeCheck, WeightsFault
 from platform_plugins.guards.shared import harmless_prompts
 from platform_plugins.guards.shared.fault import OwnRequest
 from platform_plugins.guards.shared.stepping import step_until_idle
@@ -35,6 +36,31 @@ class _HarmlessRequest(OwnRequest):
 
 
 class PreflightScheduler(SchedulerPart):
+    _wake_check: WakeCheck | None = None
+
+    def before_serving(self, engine: EngineCore) -> None:
+        if self.options.enforcing:
+            self._wake_check = WakeCheck(engine)
+
+    def after_wake(self) -> None:
+        if self._wake_check:
+            self._wake_check.note_wake()
+
+    def before_worker_call(self, method: object) -> None:
+        if self._wake_check:
+            self._wake_check.note_worker_call()
+
+    def wants_report(self) -> bool:
+        return self._wake_check is not None and self._wake_check.is_due()
+
+    def add_report_orders(self, orders: Messages) -> None:
+        if self._wake_check and self._wake_check.is_due():
+            orders.put(self._wake_check.order())
+
+    def take_report(self, orders: Messages, findings: Messages) -> None:
+        if self._wake_check and (found := findings.read(WeightsFault)):
+            self._wake_check.conclude(found.fault)
+
     def check_readiness(self, engine: EngineCore) -> None:
         if not self.options.enforcing or "sentinel" in self.dispatcher.off:
             return

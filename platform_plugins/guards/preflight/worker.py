@@ -11,10 +11,12 @@ import torch
 from vllm.model_executor import model_loader
 from vllm.v1.worker.gpu import model_runner
 
-from platform_plugins.guards.base import WorkerPart
+from platform_plugins.guards.base import Messages, WorkerPart
 from platform_plugins.guards.preflight import FINDINGS, values
 from platform_plugins.guards.preflight.adapters import checking_adapters
 from platform_plugins.guards.preflight.loader import CheckedLoader, harmless, report
+from platform_plugins.guards.preflight.waking import CheckWeights, WeightsFault
+from platform_plugins.guards.shared.ranks import gather
 from platform_plugins.log import get_logger
 from platform_plugins.mixing import Stock, mix_into, replaced
 from platform_plugins.quantization.gguf.loader import GgufLoader
@@ -71,6 +73,12 @@ class PreflightWorker(WorkerPart):
             if fault := self._check_again():  # raising here would end the engine
                 logger.error("Preflight finds that requests will fail: %s.", fault)
                 self.dispatcher.count(FINDINGS)
+
+    def add_findings(self, orders: Messages, findings: Messages) -> None:
+        if CheckWeights in orders:
+            ours = None if self.obstacle else self._check_again()
+            faults = [fault for stage in gather(ours) for fault in stage if fault]
+            findings.put(WeightsFault(faults[0] if faults else None))
 
     @torch.inference_mode()
     def _check_again(self) -> str | None:

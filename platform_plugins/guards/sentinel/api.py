@@ -68,7 +68,7 @@ class SentinelApi(ApiPart):
     async def _judge(self, engine: AsyncLLM) -> None:
         try:
             failure = await why_unable(engine)
-        except RetryableRequestError as error:  # a paused engine
+        except (RetryableRequestError, GracefulHTTPError) as error:  # a 503
             logger.warning("The self-check for /health was turned away: %s", error)
             self._due_at = 0  # the next check asks again
             return
