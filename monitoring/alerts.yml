@@ -3,9 +3,10 @@ groups:
     rules:
       - alert: VllmGuardFailsRequests
         # With cause="parameters" the client was at fault, and got a 400.
+        # Wrong output has its own alert.
         expr: >-
           sum without (cause)
-          (increase(vllm:guard_failed_requests_total{cause!="parameters"}[10m])) > 0
+          (increase(vllm:guard_failed_requests_total{cause!~"parameters|wrong_output|engine"}[10m])) > 0
         labels:
           severity: critical
         annotations:

@@ -59,15 +59,20 @@ class Options(BaseModel):
     )
     audit: bool = Field(
         default=True,
-        description="Compare decoding and cached prefixes with a fresh prefill, at "
-        "start-up and for a sample of requests.",
+        description="Compare decoding and cached prefixes with a fresh prefill: at "
+        "start-up, for output that looks wrong, and for a sample of the rest.",
+    )
+    audit_every_reply: bool = Field(
+        default=False,
+        description="Verify every answer before it ends, which also catches wrong "
+        "text that reads fluently.",
     )
     audit_share: float = Field(
         default=0.005,
         ge=0,
         le=1,
-        description="The share of a server's work that the audit may add. With 0 it "
-        "runs only at start-up.",
+        description="The share of a server's work that the audit's samples may add. "
+        "With 0 the audit runs only at start-up.",
     )
     fp32_reduce: tuple[str, ...] = Field(
         default=("auto",),
@@ -135,6 +140,10 @@ class Options(BaseModel):
     @property
     def enforcing(self) -> bool:
         return self.guards == "on"
+
+    @property
+    def watches_requests(self) -> bool:
+        return self.runs("audit") and (self.audit_share > 0 or self.audit_every_reply)
 
     def runs(self, guard: str) -> bool:
         """Whether the named guard is at work, enforcing or observing."""

@@ -4,7 +4,7 @@ Only with the guards on do we refuse what vLLM alone would accept.
 """
 
 from platform_plugins.log import get_logger
-from platform_plugins.options import Options
+from platform_plugins.options import OptionError, Options
 
 logger = get_logger(__name__)
 
@@ -13,6 +13,10 @@ _mode = "off"
 
 class Refusal(Exception):
     """Raised on purpose. From a guard's hook, any other exception is a mistake."""
+
+
+class NeedsGuard(Refusal, OptionError):
+    """An option, or the model, needs a guard that is off."""
 
 
 def follow(options: Options) -> None:

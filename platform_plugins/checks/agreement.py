@@ -24,13 +24,13 @@ class Size:
 
 
 FULL, BRIEF = Size(20, 12, 8), Size(3, 2, 2)
-_EXTRA_TOKENS = 3
-ADDED = FULL.compared + _EXTRA_TOKENS + 1
+EXTRA_TOKENS = 3
+ADDED = FULL.compared + EXTRA_TOKENS + 1
 """The most that a trial adds to its prompt."""
 REPEATS, _TRIES = 3, 5
 _MOST_VOID_TRIES, _FEWEST_COMPARED = 10, 3
 _MOST_ROUNDS = 3
-_TIMES_NOISE = 5
+TIMES_NOISE = 5
 # A greedy token is the likeliest of its own row, but for ties.
 _TIE = 0.1
 
@@ -63,7 +63,7 @@ class Trial:
     @property
     def hints_at_cache(self) -> bool:
         """A bad hit shows faintly where the model happens to need no earlier block."""
-        return self.cached > _TIMES_NOISE * max(self.decoding, self.limit / 50)
+        return self.cached > TIMES_NOISE * max(self.decoding, self.limit / 50)
 
     @property
     def symptom(self) -> str | None:
@@ -227,7 +227,7 @@ def _compare(
     if found.gap <= found.limit:
         return found
     # More tokens change the kernels' shapes, and show a model that looks ahead.
-    longer = prompt + new + prompt[-_EXTRA_TOKENS:]
+    longer = prompt + new + prompt[-EXTRA_TOKENS:]
     (perturbed,) = yield [Score(longer, len(longer) - len(prompt), perturbed=True)]
     if failure := _failure([perturbed]):
         return Trial(len(prompt), failure=failure)
@@ -235,7 +235,7 @@ def _compare(
         abs(a - b) for a, b in zip(fresh.logprobs, perturbed.logprobs, strict=False)
     ]
     noise = max(_mean(moves), _mean(moves[len(answer.tokens) :]))
-    return replace(found, limit=max(found.limit, _TIMES_NOISE * noise))
+    return replace(found, limit=max(found.limit, TIMES_NOISE * noise))
 
 
 def _gap(answer: Answer, fresh: Answer, start: int, standard: Standard) -> float:

@@ -27,6 +27,8 @@ class Score:
     count: int
     perturbed: bool = False
     """With other rounding errors, by whatever means there are."""
+    cached: int = 0
+    """Or it reads up to this many tokens, as the request in question did."""
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,7 @@ CAUSES = ("nan", "inf", "all_masked", "flat", "parameters")
 FAILED = Metric(
     "vllm:guard_failed_requests",
     "Requests that a guard ended with an error.",
-    (*CAUSES, "engine"),
+    (*CAUSES, "wrong_output", "engine"),
 )
 ENABLED = Metric(
     "vllm:guard_enabled",
@@ -158,6 +158,15 @@ class SchedulerPart(Part):
 
     def inspect_output(self, output: ModelRunnerOutput, orders: Messages) -> None:
         """Before vLLM, a grammar or a client sees it."""
+
+    def take_readings(self, readings: list[tuple[Request, int]]) -> None:
+        """The sentinel's, of the row that each request's next token comes from."""
+
+    def request_added(self, request: Request) -> None:
+        """It has not been scheduled yet."""
+
+    def before_own_step(self) -> None:
+        """Before a step is scheduled, while a guard has requests of its own."""
 
     def take_own_outputs(self, outputs: EngineCoreOutputs) -> None:
         """Of requests that a guard has added."""

@@ -1,4 +1,8 @@
-"""Finds rows of logits that no token can be drawn from, without reading the device."""
+"""Finds rows of logits that no token can be drawn from, without reading the device.
+
+Each row gets one int32, its flag. A negative one is a fault. A healthy row has 0, or a
+reading: its likeliest token, and how uncertain the model is of that.
+"""
 
 from enum import IntEnum
 from typing import Protocol
@@ -6,6 +10,10 @@ from typing import Protocol
 import torch
 
 from platform_plugins.kernels.maxima import reductions_show_nan, row_maxima
+
+# A reading has its token in the low bits. Above them is 1 more than its uncertainty.
+LEAST_READING = 1 << 20
+STEPS_PER_NAT = 128
 
 
 class RowScan(Protocol):
@@ -15,6 +23,7 @@ class RowScan(Protocol):
         blank: bool,
         flat: bool,
         raw: torch.Tensor | None = None,
+        read: bool = False,
     ) -> torch.Tensor: ...
 
 
@@ -28,7 +37,11 @@ class RowState(IntEnum):
 
 
 def scan_rows(
-    logits: torch.Tensor, blank: bool, flat: bool, raw: torch.Tensor | None = None
+    logits: torch.Tensor,
+    blank: bool,
+    flat: bool,
+    raw: torch.Tensor | None = None,
+    read: bool = False,
 ) -> torch.Tensor:
     """The RowState of each row of [num_rows, vocab_size] logits, as int32.
 
@@ -37,9 +50,11 @@ def scan_rows(
     With `flat`, a row whose values are all equal is bad too.
     `raw` is the same rows before the sampling parameters. With it the result is that
     of `pack_flags`, and `flat` applies to `raw` alone.
+    With `read`, a healthy row gives its reading, or that of `raw`'s row.
     """
     if raw is not None:
-        return pack_flags(scan_rows(raw, False, flat), scan_rows(logits, blank, False))
+        from_model = scan_rows(raw, False, flat, read=read)
+        return pack_flags(from_model, scan_rows(logits, blank, False))
     least: torch.Tensor | None
     if flat and reductions_show_nan(logits):
         least, peak = logits.aminmax(dim=-1)
@@ -57,14 +72,27 @@ def scan_rows(
         # As integers, where 0 times NaN is 0. On a CPU, masked_fill takes 30x as long.
         bits = logits.view(torch.int16 if logits.element_size() == 2 else torch.int32)
         bits.mul_((states == 0).to(bits.dtype).unsqueeze(-1))
-    return states
+    return torch.where(states == 0, _readings(logits), states) if read else states
+
+
+def _readings(logits: torch.Tensor) -> torch.Tensor:
+    logprob, token = logits.log_softmax(-1, dtype=torch.float32).max(dim=-1)
+    steps = (1.5 - STEPS_PER_NAT * logprob).to(torch.int32)
+    return torch.add(token.to(torch.int32), steps, alpha=LEAST_READING)
+
+
+def unpack_reading(flag: int) -> tuple[int, float]:
+    """The likeliest token, and its uncertainty: minus its logprob."""
+    steps, token = divmod(flag, LEAST_READING)
+    return token, (steps - 1) / STEPS_PER_NAT
 
 
 def pack_flags(
     from_model: torch.Tensor, after_parameters: torch.Tensor
 ) -> torch.Tensor:
     """One int32 for each row, from its states before and after sampling parameters."""
-    return torch.add(from_model, after_parameters, alpha=len(RowState))
+    faults = torch.add(from_model.clamp(max=0), after_parameters, alpha=len(RowState))
+    return torch.where(after_parameters == 0, from_model, faults)
 
 
 def unpack_flag(flag: int) -> tuple[RowState, RowState]:
@@ -81,10 +109,11 @@ def first_emitted_flag(
     """One flag for each request, where speculation gives it up to `max_rows` rows.
 
     flags: [num_rows]. cu_num_logits: [num_reqs + 1]. num_sampled: [num_reqs].
+    It is that of the first bad row, or else of the first row.
     Rows after a rejected draft do not count: a healthy request can have an empty one.
     """
     offsets = torch.arange(max_rows, device=flags.device)
     rows = (cu_num_logits[:-1, None] + offsets).clamp_(max=len(flags) - 1)
     emitted = flags[rows] * (offsets < num_sampled[:, None])
-    first = emitted.bool().to(torch.int32).argmax(dim=1, keepdim=True)
+    first = (emitted < 0).to(torch.int32).argmax(dim=1, keepdim=True)
     return emitted.gather(1, first).squeeze(1)

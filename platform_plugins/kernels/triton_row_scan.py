@@ -6,30 +6,35 @@ import torch
 import triton
 import triton.language as tl
 
-from platform_plugins.kernels.row_scan import RowState
+from platform_plugins.kernels.row_scan import LEAST_READING, STEPS_PER_NAT, RowState
 
 _NAN = tl.constexpr(RowState.NAN.value)
 _INF = tl.constexpr(RowState.INF.value)
 _ALL_MASKED = tl.constexpr(RowState.ALL_MASKED.value)
 _FLAT = tl.constexpr(RowState.FLAT.value)
 _NUM_STATES = tl.constexpr(len(RowState))
+_LEAST_READING = tl.constexpr(LEAST_READING)
+_STEPS_PER_NAT = tl.constexpr(STEPS_PER_NAT)
 SETTINGS = {"BLOCK": 8192, "num_warps": 8}
 
 
 def scan_rows(
-    logits: torch.Tensor, blank: bool, flat: bool, raw: torch.Tensor | None = None
+    logits: torch.Tensor,
+    blank: bool,
+    flat: bool,
+    raw: torch.Tensor | None = None,
+    read: bool = False,
 ) -> torch.Tensor:
     rows, width = logits.shape
     states = logits.new_empty(rows, dtype=torch.int32)
     strides = *logits.stride(), *(logits if raw is None else raw).stride()
-    scan[(rows,)](
-        logits, raw, states, *strides, width, int(blank), int(flat), **SETTINGS
-    )
+    switches = int(blank), int(flat), int(read)
+    scan[(rows,)](logits, raw, states, *strides, width, *switches, **SETTINGS)
     return states
 
 
 # Specializing on these would compile while serving.
-@triton.jit(do_not_specialize=["blank", "flat"])
+@triton.jit(do_not_specialize=["blank", "flat", "read"])
 def scan(
     logits,
     raw,
@@ -41,18 +46,20 @@ def scan(
     width,
     blank,
     flat,
+    read,
     BLOCK: tl.constexpr,
 ):
     index = tl.program_id(0).to(tl.int64)
     row = logits + index * row_stride
     if raw is None:
-        state = _state_of(row, stride, width, flat, BLOCK)
-        tl.store(states + index, state)
+        state, reading = _scan_row(row, stride, width, flat, BLOCK)
+        flag = state
     else:
         raw_row = raw + index * raw_row_stride
-        from_model = _state_of(raw_row, raw_stride, width, flat, BLOCK)
-        state = _state_of(row, stride, width, flat * 0, BLOCK)
-        tl.store(states + index, from_model + state * _NUM_STATES)
+        from_model, reading = _scan_row(raw_row, raw_stride, width, flat, BLOCK)
+        state, _ = _scan_row(row, stride, width, flat * 0, BLOCK)
+        flag = from_model + state * _NUM_STATES
+    tl.store(states + index, tl.where((flag == 0) & (read != 0), reading, flag))
     if (blank != 0) & (state != 0):
         for start in range(0, width, BLOCK):
             columns = start + tl.arange(0, BLOCK)
@@ -60,18 +67,30 @@ def scan(
 
 
 @triton.jit
-def _state_of(row, stride, width, flat, BLOCK: tl.constexpr):
+def _scan_row(row, stride, width, flat, BLOCK: tl.constexpr):
+    """Its state, and its reading if that is healthy."""
     highs = tl.full([BLOCK], float("-inf"), tl.float32)
     lows = tl.full([BLOCK], float("inf"), tl.float32)
+    tokens = tl.zeros([BLOCK], tl.int32)
+    # Each is a sum of exp(x - high), over one lane.
+    totals = tl.zeros([BLOCK], tl.float32)
     for start in range(0, width, BLOCK):
         columns = start + tl.arange(0, BLOCK)
         inside = columns < width
         x = tl.load(row + columns * stride, inside, float("-inf")).to(tl.float32)
+        is_higher = x > highs
+        ratio = tl.where(x == float("-inf"), 0.0, tl.exp(-tl.abs(x - highs)))
+        totals = tl.where(is_higher, totals * ratio + 1, totals + ratio)
+        tokens = tl.where(is_higher, columns, tokens)
         # A NaN stays, since nothing compares above it. `tl.maximum` would drop it.
-        highs = tl.where((x > highs) | (x != x), x, highs)
+        highs = tl.where(is_higher | (x != x), x, highs)
         lows = tl.where(inside & (x < lows), x, lows)
     peak = tl.max(highs)
     state = tl.where((flat != 0) & (peak == tl.min(lows)), _FLAT, 0)
     state = tl.where(peak == float("-inf"), _ALL_MASKED, state)
     state = tl.where(peak == float("inf"), _INF, state)
-    return tl.where(tl.max((highs != highs).to(tl.int32)) != 0, _NAN, state)
+    state = tl.where(tl.max((highs != highs).to(tl.int32)) != 0, _NAN, state)
+    total = tl.where(state == 0, tl.sum(totals * tl.exp(highs - peak)), 1.0)
+    steps = (1.5 + _STEPS_PER_NAT * tl.log(total)).to(tl.int32)
+    token = tl.min(tl.where(highs == peak, tokens, width))
+    return state, steps * _LEAST_READING + token

@@ -63,6 +63,8 @@ def reach(server, names, folder):
         server.probe("repair")
     if names & {"before_weights_change", "after_weights_change", "before_worker_call"}:
         call_workers(server, "reload_weights").raise_for_status()
+    if "before_own_step" in names:
+        server.complete([1, 2, 3], 30, ignore_eos=True)
     if "after_wake" in names:
         requests.post(f"{server.url}/sleep?level=0", timeout=60).raise_for_status()
         requests.post(f"{server.url}/wake_up", timeout=60).raise_for_status()
@@ -81,8 +83,7 @@ def test_every_hook(serve, checkpoints, tmp_path, failing):
     if "around_add_lora" in names:
         adapter, _ = overflows.lora(model, tmp_path)
         flags = ["--enable-lora", "--lora-modules", f"a={adapter}"]
-    if "check_can_be_off" in names:
-        flags.append("--no-headroom")
+    flags += [f"--no-{name}" for name, _, hook in failing if hook == "check_can_be_off"]
     with serve(model, failing, *flags) as server:
         assert_right(server, model)
         reach(server, names, tmp_path)

@@ -18,6 +18,7 @@ from cpu_plugin.native import (
 from platform_plugins.kernels import row_scan as plain
 from platform_plugins.kernels import torch_attention
 from platform_plugins.kernels.attention_step import AttentionStep
+from platform_plugins.kernels.conformance import scan
 from platform_plugins.kernels.conformance.runner import Status, run_check
 from platform_plugins.kernels.runner.sampling import argmax
 
@@ -88,6 +89,11 @@ def test_only_tokens_with_a_slot_are_written(dtype):
 def test_a_step_that_leaves_the_cache_never_reaches_c(step):
     with pytest.raises((IndexError, ValueError), match="block"):
         attention.Plan(step, torch.zeros(3, 2, 4, 64), 4, None)
+
+
+def test_the_row_scan_passes_the_table():
+    for check in scan.checks(torch.device("cpu"), row_scan.scan_rows):
+        check.verify()
 
 
 @each_dtype

@@ -7,6 +7,7 @@ from functools import cache
 import torch
 from safetensors.torch import load_file, save_file
 
+GRANITE_EXPERTS = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PYTHIA = "EleutherAI/pythia-160m"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DISTILGPT2 = "distilbert/distilgpt2"

@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 from vllm.outputs import RequestError
 from vllm.v1.core.sched.interface import PauseState
-from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
+from vllm.v1.engine import EngineCoreOutput, FinishReason
 from vllm.v1.request import Request, RequestStatus
 
 from platform_plugins import refusals, reliance
+from platform_plugins.engine.guarding.outbox import Outbox
 from platform_plugins.engine.guarding.verdicts import EngineVerdicts
 from platform_plugins.guards import GUARDS
 from platform_plugins.guards.base import ENABLED, FAILED, Messages, SchedulerPart
@@ -30,7 +31,11 @@ MODULE = "vllm.v1.core.sched.scheduler"
 ORDERS = "platform_plugins_orders"
 # The code of the error for a request whose numbers the model spoilt.
 MODEL_FAULT = "non_finite_logits"
-_ERROR_CODES = {"parameters": "validation_error", "engine": "engine_is_wrong"}
+_ERROR_CODES = {
+    "parameters": "validation_error",
+    "wrong_output": "wrong_output",
+    "engine": "engine_is_wrong",
+}
 # A worker's counts and failures wait this long on an engine that is never idle.
 _SECONDS_BETWEEN_ROUTINE_REPORTS = 30.0
 
@@ -60,7 +65,7 @@ class GuardedScheduler(Mixin):
         self.guards = Dispatcher("scheduler", self.vllm_config, self)
         self.verdicts = EngineVerdicts(self.vllm_config.parallel_config)
         self.is_updating_weights = False
-        self._errors: list[tuple[int, EngineCoreOutput]] = []
+        self.outbox = Outbox()
         # Before any token, the workers say which guards are on.
         self._needs_report = self.guards.options.guards != "off"
         self._awaits_report = False
@@ -81,9 +86,10 @@ class GuardedScheduler(Mixin):
         super().add_request(request)
         if self.verdicts.cause:
             self._turn_away(request)
+        self.guards.call(SchedulerPart.request_added, request)
 
     def has_requests(self) -> bool:
-        return super().has_requests() or self._wants_report()
+        return super().has_requests() or self.outbox.is_due or self._wants_report()
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
         self.guards.clock.steps += 1
@@ -117,9 +123,7 @@ class GuardedScheduler(Mixin):
             )
             self._take_report(orders, findings)
         outputs = super().update_from_output(scheduler_output, model_runner_output)
-        while self._errors:
-            client_index, error = self._errors.pop()
-            outputs.setdefault(client_index, EngineCoreOutputs()).outputs.append(error)
+        self.outbox.sort(outputs)
         return outputs
 
     def _update_request_with_output(
@@ -150,13 +154,13 @@ class GuardedScheduler(Mixin):
         error = EngineCoreOutput(
             request_id=request.request_id,
             new_token_ids=[],
-            finish_reason=request.get_finished_reason(),
+            finish_reason=FinishReason.ERROR,
             stop_reason=message,  # the `LLM` class shows this, and not `error`
             events=request.take_events(),
             trace_headers=request.trace_headers,
             error=RequestError(code=code, message=message, retryable=cause == "engine"),
         )
-        self._errors.append((request.client_index, error))
+        self.outbox.end_with(request, error)
 
     def condemn(self, guard: str, cause: str | None) -> None:
         """No request starts until the guard calls this again, with no cause."""

@@ -5,14 +5,19 @@ from platform_plugins.guards.base import Guard, Metric
 AUDITED = Metric(
     "vllm:guard_audited_requests", "Finished requests that the audit scored again."
 )
+VERIFIED = Metric(
+    "vllm:guard_verified_requests",
+    "Requests whose output the audit held back, and compared with a fresh prefill.",
+)
 DISAGREEMENTS = Metric(
     "vllm:guard_audit_disagreements",
-    "Audits in which the model disagreed with itself, again and again.",
+    "Requests and start-ups in which the model disagreed with itself.",
 )
 GUARD = Guard(
     "audit",
+    setup=f"{__name__}.setup:AuditSetup",
     api=f"{__name__}.api:AuditApi",
     scheduler=f"{__name__}.scheduler:AuditScheduler",
     worker=f"{__name__}.worker:AuditWorker",
-    metrics=(AUDITED, DISAGREEMENTS),
+    metrics=(AUDITED, VERIFIED, DISAGREEMENTS),
 )

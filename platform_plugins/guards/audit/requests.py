@@ -24,13 +24,27 @@ if TYPE_CHECKING:
 
 # No front end has this index.
 _CLIENT = 1 << 20
+PREFIX = "audit-"
 
 
 class AuditRequest(OwnRequest):
     def __init__(
-        self, ask: Ask, reads_cache: bool, hasher: Any, is_traced: bool
+        self,
+        ask: Ask,
+        reads_cache: bool,
+        hasher: Any,
+        is_traced: bool,
+        suspect: Request | None,
     ) -> None:
-        name = f"audit-{uuid.uuid4().hex}"
+        """It has a `suspect`'s images, adapter and place in the queue."""
+        name = f"{PREFIX}{uuid.uuid4().hex}"
+        if isinstance(ask, Generate):
+            salt, cached = ask.salt, len(ask.prompt) if reads_cache else 0
+        elif ask.cached and suspect:
+            salt, cached = suspect.cache_salt, ask.cached
+        else:
+            salt, cached = name, 0
+        inherited = ("mm_features", "lora_request", "priority", "arrival_time")
         wanted: dict[str, Any] = (
             {"max_tokens": ask.count, "logprobs": 1}
             if isinstance(ask, Generate)
@@ -44,7 +58,7 @@ class AuditRequest(OwnRequest):
             temperature=0,
             seed=0,  # or it would draw one, and shift those that --seed gives
             ignore_eos=True,
-            skip_reading_prefix_cache=isinstance(ask, Score) or not reads_cache,
+            skip_reading_prefix_cache=not cached,
             **wanted,
         )
         super().__init__(
@@ -53,9 +67,12 @@ class AuditRequest(OwnRequest):
             params,
             None,
             client_index=_CLIENT,
-            cache_salt=ask.salt if isinstance(ask, Generate) else name,
+            cache_salt=salt,
             block_hasher=hasher,
+            **{field: getattr(suspect, field) for field in inherited if suspect},
         )
+        # With any limit, vLLM asks no connector for blocks.
+        self.prefix_cache_hit_limit = self.get_max_cache_hit_length(cached)
         self.ask, self.is_answered, self.is_traced = ask, False, is_traced
         self._rows: list[list[float]] = []
         self._error: str | None = None
@@ -93,13 +110,15 @@ class _Job:
 class Client:
     """Of its own scheduler. It runs one check at a time."""
 
-    def __init__(self, scheduler: Scheduler) -> None:
+    def __init__(self, scheduler: Scheduler, suspect: Request | None = None) -> None:
         self._scheduler, self._cache = scheduler, scheduler.kv_cache_manager
+        self._suspect = suspect
         self._in_float16 = scheduler.vllm_config.model_config.dtype == torch.float16
         self._job: _Job | None = None
         self._hashes: set[Any] = set()
         self._cached_by_users: set[int] = set()
-        self.hasher: Any = None
+        self.is_new = False
+        """No step has been scheduled since it added its requests."""
         self.requests: dict[str, AuditRequest] = {}
         self.without: Feature | None = None
         self.is_sample = False
@@ -107,12 +126,6 @@ class Client:
         faults would slow other requests."""
         self.excuse: str | None = None
         self.last_fault: Fault | None = None
-        mix_into(scheduler, _HidingRequests).audit_client = self
-
-        @patch(self._cache, "record_prefix_cache_stats")
-        def count_only_clients(stock: Stock, request: Request, *args: Any) -> None:
-            if not isinstance(request, AuditRequest):
-                stock(request, *args)
 
     @property
     def is_busy(self) -> bool:
@@ -122,7 +135,16 @@ class Client:
         self, check: Check[Any], done: Callable[[Any], None], is_sample: bool = False
     ) -> None:
         self._job, self.is_sample, self.excuse = _Job(check, done), is_sample, None
+        self._scheduler.audit_clients.append(self)
         self._advance(self._job, None)
+
+    def cancel(self, excuse: str) -> None:
+        """Stops it, and tells whoever waits for a suspect's verdict."""
+        job = self._job
+        self.stop()
+        if job and self._suspect:
+            self.excuse = excuse
+            job.done(None)
 
     def stop(self) -> None:
         requests, self.requests = self.requests, {}
@@ -130,6 +152,8 @@ class Client:
         self._hashes.update(*(request.block_hashes for request in requests.values()))
         evict_cached(self._cache, self._hashes, spare=self._cached_by_users)
         self._hashes, self._cached_by_users = set(), set()
+        if self._job:
+            self._scheduler.audit_clients.remove(self)
         self._job = self.without = None
 
     def take(self, outputs: EngineCoreOutputs) -> None:
@@ -137,7 +161,7 @@ class Client:
         for index, output in enumerate(outputs.outputs):
             if request := self.requests.get(output.request_id):
                 sampled = getattr(output, "new_logprobs", None)
-                if packed and not output.error:  # a guard's error has no row in it
+                if packed:
                     sampled = packed.slice_request(index)
                 request.take(output, sampled)
         requests = self.requests.values()
@@ -162,25 +186,43 @@ class Client:
             self.stop()
             job.done(end.value)
             return
-        self.requests = {}
+        self.requests, self.is_new = {}, True
+        reads_cache, is_traced = self.without is not Feature.CACHE, not self.is_sample
+        hasher, suspect = self._scheduler.audit_hasher, self._suspect
         for ask in asks:
-            reads_cache = self.without is not Feature.CACHE
-            request = AuditRequest(ask, reads_cache, self.hasher, not self.is_sample)
+            request = AuditRequest(ask, reads_cache, hasher, is_traced, suspect)
             unseen = set(request.block_hashes) - self._hashes
             self._cached_by_users |= cached_ids(self._cache, unseen)
             self.requests[request.request_id] = request
             self._scheduler.add_request(request)
+            if suspect and request in (queue := self._scheduler.waiting):
+                queue.remove_request(request)  # its suspect has queued already
+                queue.prepend_request(request)
+
+
+def make_room_for_clients(scheduler: Scheduler) -> None:
+    mix_into(scheduler, _HidingRequests).audit_clients = []
+
+    @patch(scheduler.kv_cache_manager, "record_prefix_cache_stats")
+    def count_only_clients(stock: Stock, request: Request, *args: Any) -> None:
+        if not isinstance(request, AuditRequest):
+            stock(request, *args)
 
 
 class _HidingRequests(Mixin):
-    audit_client: Client
+    audit_clients: list[Client]
+    """Those that are busy."""
+    audit_hasher: Any
     _num_preempted_reqs: int
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
-        client = self.audit_client
-        if client.is_sample or client.without is Feature.DRAFTS:
-            for request in client.requests.values():
-                request.spec_token_ids = []
+        if self.audit_clients:
+            self.guards.call(SchedulerPart.before_own_step)
+        for client in self.audit_clients:
+            client.is_new = False
+            if client.is_sample or client.without is Feature.DRAFTS:
+                for request in client.requests.values():
+                    request.spec_token_ids = []
         return super().schedule(*args, **kwargs)
 
     def update_from_output(self, *args: Any, **kwargs: Any) -> Any:
@@ -195,7 +237,7 @@ class _HidingRequests(Mixin):
         stats = super().make_stats(*args, **kwargs)
         if stats is None:
             return None
-        for request in self.audit_client.requests.values():
+        for request in (r for c in self.audit_clients for r in c.requests.values()):
             if request.status == RequestStatus.RUNNING:
                 stats.num_running_reqs -= 1
             elif not request.is_finished():
@@ -211,12 +253,16 @@ class _HidingRequests(Mixin):
 
     def finish_requests(self, request_ids: Any, *args: Any, **kwargs: Any) -> Any:
         if request_ids is None:  # all of them, whose clients vLLM then tells
-            self.audit_client.stop()
+            self._cancel_audits("Every request was ended.")
         return super().finish_requests(request_ids, *args, **kwargs)
 
     def reset_prefix_cache(
         self, reset_running_requests: bool = False, *args: Any, **kwargs: Any
     ) -> Any:
         if not reset_running_requests:  # it would fail while ours hold blocks
-            self.audit_client.stop()
+            self._cancel_audits("The prefix cache was reset.")
         return super().reset_prefix_cache(reset_running_requests, *args, **kwargs)
+
+    def _cancel_audits(self, excuse: str) -> None:
+        for client in list(self.audit_clients):
+            client.cancel(excuse)

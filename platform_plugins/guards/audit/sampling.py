@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 _STEPS = FULL.continued + 2
 # One tie would sway the mean of fewer tokens, and more would dilute a late fault.
 _GREEDY_TOKENS = range(16, 65)
+_PATIENCE = 8
 
 
 class Allowance:
@@ -43,6 +44,18 @@ class Allowance:
             return False
         self._tokens, self._goal = tokens, 0
         return True
+
+
+class PreferenceForHits:
+    """A cached prefix is where wrong text that reads fluently comes from."""
+
+    def __init__(self) -> None:
+        self._since_a_hit = _PATIENCE
+
+    def accepts(self, is_hit: bool) -> bool:
+        """Any request, where hits are rare."""
+        self._since_a_hit = 0 if is_hit else self._since_a_hit + 1
+        return is_hit or self._since_a_hit > _PATIENCE
 
 
 def is_plain_text(request: Request) -> bool:

@@ -14,12 +14,17 @@ from platform_plugins.checks.agreement import ADDED, Standard
 from platform_plugins.guards.audit.examination import longest_request
 from platform_plugins.guards.shared import advice
 from platform_plugins.guards.shared.ranks import gather
+from platform_plugins.kernels.row_scan import LEAST_READING
 
 if TYPE_CHECKING:
-    from vllm.config import VllmConfig
+    from vllm.config import KVTransferConfig, VllmConfig
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 _FEWEST_TOKENS = ADDED + 16
+# They make up or carry something other than the model's own keys and values.
+_ARTIFICIAL_CONNECTORS = ("DecodeBench", "PrefillBench", "ExampleHiddenStates")
+# In any role, they leave alone a request that has no kv_transfer_params.
+_ASKED_CONNECTORS = ("Nixl", "MooncakeConnector", "MooncakePull", "ExampleConnector")
 
 
 class Scope:
@@ -52,6 +57,17 @@ class Scope:
         return Standard(floor, not (is_steered or method in ("synthetic", "fly")))
 
     @property
+    def why_unwatched(self) -> str | None:
+        model = self._config.model_config
+        if self.rope_limit:
+            return "this model's RoPE follows the longest request in each step"
+        if model.logprobs_mode.endswith("logits"):
+            return f"--logprobs-mode {model.logprobs_mode} gives a prompt no logprobs"
+        if model.get_vocab_size() > LEAST_READING:
+            return "the vocabulary is too large"
+        return None
+
+    @property
     def obstacle(self) -> str | None:
         config, model = self._config, self._config.model_config
         if model.runner_type != "generate":  # nothing to do, which is not being off
@@ -59,8 +75,8 @@ class Scope:
         cache = config.cache_config.cache_dtype
         obstacles = {
             "the weights are dummies": config.load_config.load_format == "dummy",
-            "a connector may serve only half of a request": (
-                config.kv_transfer_config
+            "its connector may serve only half of a request": (
+                not _can_serve_alone(config.kv_transfer_config)
                 or config.ec_transfer_config
                 or config.is_mm_encoder_only
             ),
@@ -101,6 +117,20 @@ def finer_setting(config: "VllmConfig", times: float) -> str | None:
 
 def has_narrow_cache(config: "VllmConfig") -> bool:
     return config.cache_config.cache_dtype not in ("auto", "float16", "bfloat16")
+
+
+def _can_serve_alone(transfer: "KVTransferConfig | None") -> bool:
+    if transfer is None:
+        return True
+    settings = [vars(transfer)]
+    if transfer.kv_connector == "MultiConnector":
+        settings = transfer.kv_connector_extra_config.get("connectors", [])
+    for setting in settings:
+        name, role = setting.get("kv_connector") or "", setting.get("kv_role")
+        is_whole = role == "kv_both" or name.startswith(_ASKED_CONNECTORS)
+        if name.startswith(_ARTIFICIAL_CONNECTORS) or not is_whole:
+            return False
+    return True
 
 
 def _has_logits_processors(runner: "GPUModelRunner") -> bool:

@@ -13,6 +13,7 @@ from vllm.v1.worker.gpu.sample import prompt_logprob
 
 from platform_plugins.guards.audit.links import Links
 from platform_plugins.guards.audit.remedies import remedies
+from platform_plugins.guards.audit.requests import PREFIX
 from platform_plugins.guards.audit.scheduler import Describe, Description, Uncompiled
 from platform_plugins.guards.audit.scope import Scope, has_narrow_cache
 from platform_plugins.guards.base import Messages, WorkerPart
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
 # The spacing of float8's values.
 _CACHE_ROUNDING = 2**-3
+_ROWS_AT_A_TIME = 64
 
 
 class AuditWorker(WorkerPart):
@@ -51,6 +53,7 @@ class AuditWorker(WorkerPart):
             self._scope.standard,
             self._scope.longest,
             is_batch_dependent=self._scope.rope_limit is not None,
+            why_unwatched=self._scope.why_unwatched,
             has_step_cache=not self.config.model_config.enforce_eager,
             remedies=found,
         )
@@ -127,5 +130,10 @@ class _ScoringOnlyWantedRows(Mixin):
                 padded[start:end] = part
             return whole
 
-        with replaced(prompt_logprob, "compute_prompt_logprobs_with_chunking", score):
+        is_ours = any(name.startswith(PREFIX) for name in batch.req_ids)
+        rows = _ROWS_AT_A_TIME if is_ours else prompt_logprob.CHUNK_SIZE
+        with (
+            replaced(prompt_logprob, "compute_prompt_logprobs_with_chunking", score),
+            replaced(prompt_logprob, "CHUNK_SIZE", rows),
+        ):
             return compute()

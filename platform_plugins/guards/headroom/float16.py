@@ -10,12 +10,8 @@ from vllm.config import ModelConfig, VllmConfig, model
 
 from platform_plugins import reliance
 from platform_plugins.guards.base import SetupPart
-from platform_plugins.options import OptionError, options_of
-from platform_plugins.refusals import Refusal
-
-
-class _NeedsHeadroom(Refusal, OptionError):
-    pass
+from platform_plugins.options import options_of
+from platform_plugins.refusals import NeedsGuard
 
 
 class Float16Setup(SetupPart):
@@ -40,7 +36,7 @@ class Float16Setup(SetupPart):
     def check_can_be_off(self, config: VllmConfig, why_off: str) -> None:
         options = options_of(config)
         if options.headroom_factors and options.runs("headroom"):
-            raise _NeedsHeadroom(f"--headroom-factors cannot apply: {why_off}.")
+            raise NeedsGuard(f"--headroom-factors cannot apply: {why_off}.")
         self._check_dtype(config.model_config, why_off)
 
     def _check_dtype(self, config: ModelConfig, why_off: str) -> None:
@@ -49,4 +45,4 @@ class Float16Setup(SetupPart):
         try:
             self._vllms_check(config.hf_config.model_type, config.dtype)
         except ValueError as error:
-            raise _NeedsHeadroom(f"{error} Headroom cannot help: {why_off}.") from None
+            raise NeedsGuard(f"{error} Headroom cannot help: {why_off}.") from None

@@ -1,26 +1,38 @@
 """Reads the sentinel's findings out of a step's output."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import torch
 from vllm.v1.outputs import LogprobsTensors, ModelRunnerOutput
 from vllm.v1.request import Request
 
 from platform_plugins.guards.shared.fault import Fault
-from platform_plugins.kernels.row_scan import RowState
+from platform_plugins.kernels.row_scan import LEAST_READING, RowState
 
 # Fewer numbers than this can be equal by chance.
 _SHORTEST_FLAT_VECTOR = 16
 
 
+def take_flags(output: ModelRunnerOutput) -> dict[str, int]:
+    """Of each request that has a new token. vLLM would count them as NaNs."""
+    flags = output.num_nans_in_logits
+    if not flags or all(0 <= flag < LEAST_READING for flag in flags.values()):
+        return {}
+    output.num_nans_in_logits = None
+    sampled = zip(output.req_ids, output.sampled_token_ids, strict=True)
+    # A prompt's earlier chunks have a row of logits too, but emit no token.
+    return {name: flags[name] for name, tokens in sampled if tokens}
+
+
 def faults_in(
     output: ModelRunnerOutput,
+    flags: Mapping[str, int],
     requests: Mapping[str, Request],
     vocab_size: int,
     flat: bool,
 ) -> dict[str, Fault]:
-    faults = dict(_in_logits(output))
+    faults = {name: Fault.from_flag(flag) for name, flag in flags.items() if flag < 0}
     # These are on the host by now, so they need no flag from the device.
     for name, vector in zip(output.req_ids, output.pooler_output or (), strict=False):
         if vector is not None and vector.is_floating_point() and name in requests:
@@ -37,19 +49,6 @@ def faults_in(
         if chosen.isnan().any():
             faults[name] = Fault(RowState.NAN, model_at_fault=True, in_prompt=True)
     return faults
-
-
-def _in_logits(output: ModelRunnerOutput) -> Iterator[tuple[str, Fault]]:
-    flags = output.num_nans_in_logits
-    if not flags or min(flags.values()) >= 0:
-        return
-    output.num_nans_in_logits = None
-    for request_id, tokens in zip(
-        output.req_ids, output.sampled_token_ids, strict=True
-    ):
-        # A prompt's earlier chunks have a row of logits too, but emit no token.
-        if flags[request_id] and tokens:
-            yield request_id, Fault.from_flag(flags[request_id])
 
 
 def _of_vector(vector: torch.Tensor, flat: bool) -> RowState:

@@ -32,21 +32,23 @@ class RowWatch:
         self.sharded = sharded
         self.flat = True
         """Whether the model is at fault for a row whose logits are all equal."""
+        self.read = False
+        """Whether a healthy row's flag is its reading."""
         self._has_missed_a_step = False
         self._before_grammar: torch.Tensor | None = None
         # A list, because the rejection sampler takes a large batch in chunks.
         self._flags: list[torch.Tensor] = []
 
     def see_unmasked(self, logits: torch.Tensor) -> None:
-        self._before_grammar = self._scan(logits, False, self.flat)
+        self._before_grammar = self._scan(logits, False, self.flat, read=self.read)
 
     def see_processed(self, raw: torch.Tensor, processed: torch.Tensor) -> None:
         if self._before_grammar is not None:
             flags = self._scan(processed, self.blank, False)
         elif processed is raw:
-            flags = self._scan(raw, self.blank, self.flat)
+            flags = self._scan(raw, self.blank, self.flat, read=self.read)
         else:
-            flags = self._scan(processed, self.blank, self.flat, raw)
+            flags = self._scan(processed, self.blank, self.flat, raw, self.read)
         self._flags.append(flags)
 
     def attach_flags(self, output: SamplerOutput, batch: InputBatch) -> SamplerOutput:

@@ -10,7 +10,7 @@ from vllm.v1.request import Request
 
 from platform_plugins.guards.base import Messages, SchedulerPart
 from platform_plugins.guards.sentinel import EVICTED, FLAGGED
-from platform_plugins.guards.sentinel.reading import faults_in
+from platform_plugins.guards.sentinel.reading import faults_in, take_flags
 from platform_plugins.guards.shared.eviction import Scrubber
 from platform_plugins.guards.shared.fault import (
     Fault,
@@ -53,12 +53,10 @@ class SentinelScheduler(SchedulerPart):
             orders.put(Scrub(sorted(dirty)))
 
     def inspect_output(self, output: ModelRunnerOutput, orders: Messages) -> None:
-        requests = self.scheduler.requests
-        faults = faults_in(output, requests, self._vocab_size, self._flat)
+        requests, flags = self.scheduler.requests, take_flags(output)
+        faults = faults_in(output, flags, requests, self._vocab_size, self._flat)
         for request_id, fault in faults.items():
-            if (request := requests.get(request_id)) is None or request.is_finished():
-                continue
-            if request.drop_stale_output and request.num_stale_output_tokens > 0:
+            if (request := self._taking_output(request_id)) is None:
                 continue
             self.dispatcher.count_for(request, FLAGGED, fault.cause)
             if not self.options.enforcing:
@@ -71,6 +69,22 @@ class SentinelScheduler(SchedulerPart):
                 self.dispatcher.count_for(request, EVICTED, amount=evicted)
             if not self._hand_over(request, fault, orders):
                 fail_request(self.scheduler, request, fault)
+
+        readings = [
+            (request, flag)
+            for request_id, flag in flags.items()
+            if flag > 0 and (request := self._taking_output(request_id)) is not None
+        ]
+        if readings:
+            self.dispatcher.call(SchedulerPart.take_readings, readings)
+
+    def _taking_output(self, request_id: str) -> Request | None:
+        """None if vLLM will drop what this step has for it."""
+        request = self.scheduler.requests.get(request_id)
+        if request is None or request.is_finished():
+            return None
+        is_dropped = request.drop_stale_output and request.num_stale_output_tokens > 0
+        return None if is_dropped else request
 
     def _hand_over(self, request: Request, fault: Fault, orders: Messages) -> bool:
         """Whether another guard takes the request."""

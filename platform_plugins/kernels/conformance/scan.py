@@ -13,7 +13,13 @@ from platform_plugins.kernels.conformance.runner import (
     run_check,
 )
 from platform_plugins.kernels.maxima import row_maxima
-from platform_plugins.kernels.row_scan import RowScan, RowState, scan_rows, unpack_flag
+from platform_plugins.kernels.row_scan import (
+    RowScan,
+    RowState,
+    scan_rows,
+    unpack_flag,
+    unpack_reading,
+)
 
 _WIDTHS = (7, 152_067)  # within one vector, and a vocabulary with a ragged end
 
@@ -75,4 +81,26 @@ def _verify(
             raise Mismatch(f"misread {where}")
         if not (blanked[i] == (rows[i] if state is RowState.HEALTHY else 0)).all():
             raise Mismatch(f"did not leave finite logits for {where}")
+    _verify_readings(scan, width, dtype, device)
     return Verified(0.0, launch)
+
+
+def _verify_readings(
+    scan: RowScan, width: int, dtype: torch.dtype, device: torch.device
+) -> None:
+    chance = torch.Generator().manual_seed(0)
+    spreads = torch.tensor([[0.01], [1.0], [3.0], [1000.0]], device="cpu")
+    noise = torch.randn(4, width, generator=chance, device="cpu")
+    rows = (noise * spreads - 20).to(dtype)
+    rows[2, : width // 2] = -torch.inf
+    rows[:2, -1] = rows[:2].amax(dim=-1) + 1
+    logits, expected = rows.to(device, copy=True), rows.double().log_softmax(-1)
+    alone = scan(logits, True, True, read=True)
+    beside = scan(logits.roll(1, 0).float(), True, True, logits, read=True)
+    for flags in (alone, beside):
+        for flag, logprobs in zip(flags.tolist(), expected, strict=True):
+            token, uncertainty = unpack_reading(flag)
+            if token >= width or logprobs[token] != logprobs.max():
+                raise Mismatch("misread a row's likeliest token")
+            if abs(uncertainty + logprobs[token]) > 0.01:
+                raise Mismatch("misread a row's uncertainty")

@@ -1,0 +1,74 @@
+"""A device that puts wrong but finite values in one request's cache, as its id asks.
+
+With `spoil.random.8` in its id, its blocks turn to noise after 8 output tokens.
+"""
+
+import re
+
+import torch
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+from tests.support.probe import Probe
+
+_ORDER = re.compile(r"spoil\.([a-z]+)\.(\d+)")
+_victims, _donated = {}, {}
+
+
+class SpoilingDevice(Probe):
+    pass
+
+
+class _Victim:
+    def __init__(self, request, kind, after):
+        self.kind, self.at = kind, len(request.prompt_token_ids) + after
+        self.blocks = [list(group) for group in request.block_ids]
+
+    def spoil(self, runner):
+        layers = runner.compilation_config.static_forward_context
+        groups = runner.kv_cache_config.kv_cache_groups
+        for group, blocks in zip(groups, self.blocks, strict=True):
+            blocks = [block for block in blocks if block]
+            for name in group.layer_names:
+                if not hasattr(layers[name], "mamba_type"):
+                    self._spoil_keys(name, layers[name].kv_cache, blocks)
+                elif self.kind == "state":
+                    state = layers[name].kv_cache[1]
+                    state[blocks] = _noise(state[blocks]) * 30
+
+    def _spoil_keys(self, layer, cache, blocks):
+        if self.kind == "random":
+            cache[blocks] = _noise(cache[blocks])
+        elif self.kind == "block":
+            cache[blocks[:1]] = _noise(cache[blocks[:1]])
+        elif self.kind == "zero":
+            cache[blocks] = 0
+        elif self.kind == "heads":
+            cache[blocks] = cache[blocks].roll(1, dims=1)
+        elif self.kind == "donor":
+            _donated[layer] = cache[blocks].clone()
+        elif self.kind == "fluent":  # another request's
+            cache[blocks] = _donated[layer][: len(blocks)]
+
+
+def _noise(values):
+    return torch.randn_like(values) * values.float().std().to(values.dtype)
+
+
+@torch.inference_mode()
+def _execute_model(self, step, *args, execute=GPUModelRunner.execute_model, **kwargs):
+    for request in step.scheduled_new_reqs:
+        if order := _ORDER.search(request.req_id):
+            _victims[request.req_id] = _Victim(request, order[1], int(order[2]))
+    running = step.scheduled_cached_reqs
+    for index, name in enumerate(running.req_ids):
+        if victim := _victims.get(name):
+            if running.num_computed_tokens[index] >= victim.at:
+                _victims.pop(name).spoil(self)
+            for blocks, new in zip(
+                victim.blocks, running.new_block_ids[index] or (), strict=False
+            ):
+                blocks += new
+    return execute(self, step, *args, **kwargs)
+
+
+GPUModelRunner.execute_model = _execute_model
