@@ -55,7 +55,10 @@ def _noise(values):
 
 
 @torch.inference_mode()
-def _execute_model(self, step, *args, execute=GPUModelRunner.execute_model, **kwargs):
+def _execute_model(
+    self, scheduler_output, *args, execute=GPUModelRunner.execute_model, **kwargs
+):
+    step = scheduler_output
     for request in step.scheduled_new_reqs:
         if order := _ORDER.search(request.req_id):
             _victims[request.req_id] = _Victim(request, order[1], int(order[2]))
