@@ -55,6 +55,7 @@ class AscendPlatform(TritonlessPlatform):
         model = vllm_config.model_config
         return super().unsupported_features(vllm_config) | {
             "torch.compile": vllm_config.compilation_config.mode,
+            "KV connectors": vllm_config.kv_transfer_config,
             "--use-fp64-gumbel": model.use_fp64_gumbel,
             "--cpu-offload-gb": vllm_config.offload_config.uva.cpu_offload_gb,
         }

@@ -194,6 +194,7 @@ def _obstacle(config: VllmConfig) -> str | None:
         "it is split among workers": config.parallel_config.world_size > 1,
         "its LoRA adapters change between steps": config.lora_config,
         "its weights change between steps": config.weight_transfer_config,
+        "a KV connector is called in each layer": config.kv_transfer_config,
         "a layer keeps state that a recording would miss": not all(
             map(_can_be_recorded, layers)
         ),

@@ -38,14 +38,25 @@ class _HookCaller:
         self.parts: dict[str, Any] = {}
         self.failures: dict[str, str] = {}
         """Why, for each guard that has failed. It runs on until `turn_off`."""
+        self._overriding: dict[Callable[..., Any], list[str]] = {}
 
     def call(self, hook: Callable[..., T], *args: object) -> list[T | None]:
-        """Each part's result, or None for one that fails."""
-        return [self.call_part(name, hook, *args) for name in list(self.parts)]
+        """The result of each part that overrides it, or None for one that fails."""
+        return [self.call_part(name, hook, *args) for name in self._names_for(hook)]
 
     def any_says_yes(self, hook: Callable[..., bool], *args: object) -> bool:
         """The parts after the first that does are not asked."""
-        return any(self.call_part(name, hook, *args) for name in list(self.parts))
+        return any(self.call_part(name, hook, *args) for name in self._names_for(hook))
+
+    def _names_for(self, hook: Callable[..., Any]) -> list[str]:
+        """Most parts leave most hooks empty, and some are called for every token."""
+        if hook not in self._overriding:
+            self._overriding[hook] = [
+                name
+                for name, part in self.parts.items()
+                if getattr(type(part), hook.__name__) is not hook
+            ]
+        return self._overriding[hook]
 
     def call_part(self, name: str, hook: Callable[..., T], *args: object) -> T | None:
         if (part := self.parts.get(name)) is None:

@@ -1,6 +1,7 @@
 """The audit's watch, on requests that go wrong in mid-answer with no NaN."""
 
 import json
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -10,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from platform_plugins.checks.prompts import PROSE
 from tests.guards.test_audit import DEVICE, DISAGREED, DRAFTS, wait_for
 from tests.support import multimodal, overflows
-from tests.support.machines import SMALL, full
+from tests.support.machines import SMALL, full, on
 from tests.support.models import SMOLLM2, random_prompt
 from tests.support.replies import SPOILING, ask, chat
 from tests.support.server import Server, startup_error
@@ -22,6 +23,7 @@ FLAGS = ("--dtype=float16", "--kv-cache-memory-bytes=512M", "--max-model-len=230
 TINY = ("--dtype=float16", *SMALL, *SPOILING)
 QUESTION = chat("Explain, in a few sentences, why the sea is salty and rivers are not.")
 STORY = chat(f"{PROSE}\n\nRetell that story in your own words.")
+NEIGHBOUR = "One, two, three, four,"
 PROMPT = random_prompt(40, seed=1)
 whole_and_streamed = pytest.mark.parametrize("stream", [False, True])
 
@@ -31,41 +33,89 @@ def assert_caught(reply, source="decoding", right_tokens=0):
     assert len(reply.tokens) <= right_tokens + 32
 
 
-class TestSmollm2:
+def beside_a_neighbour(server, prompt, max_tokens, spoil=None, **options):
+    """The reply, once a request that ran with it has had its usual answer."""
+    alone = ask(server, NEIGHBOUR, 6, logprobs=2, ignore_eos=True)
+    with ThreadPoolExecutor() as pool:
+        beside = pool.submit(
+            ask, server, NEIGHBOUR, 6, logprobs=2, ignore_eos=True, stream=True
+        )
+        reply = ask(server, prompt, max_tokens, spoil, ignore_eos=True, **options)
+    assert beside.result().tokens == alone.tokens
+    assert len(beside.result().logprobs) == 6
+    return reply
+
+
+@whole_and_streamed
+class TestEachFault:
     @pytest.fixture(scope="class")
-    def server(self):
-        with Server(SMOLLM2, *FLAGS, *SPOILING) as server:
+    def store(self, tmp_path_factory, card):
+        return tmp_path_factory.mktemp("connector")
+
+    @pytest.fixture(scope="class", params=[None, pytest.param("h100", marks=full)])
+    def card(self, request):
+        return request.param
+
+    @pytest.fixture(scope="class")
+    def server(self, card, store):
+        connector = {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}
+        connector["kv_connector_extra_config"] = {"shared_storage_path": str(store)}
+        flags = (*FLAGS, *SPOILING, "--kv-transfer-config", json.dumps(connector))
+        with Server(SMOLLM2, *flags, card=card, audit=True) as server:
             yield server
 
-    @whole_and_streamed
-    def test_word_salad_fails_and_its_neighbours_go_on(self, server, stream):
-        alone, before = ask(server, STORY, logprobs=2), server.metric(DISAGREED)
-        with ThreadPoolExecutor() as pool:
-            neighbour = pool.submit(ask, server, STORY, logprobs=2, stream=True)
-            options = {"stream": stream, "ignore_eos": True, "logprobs": 5}
-            reply = ask(server, QUESTION, 100, ("random", 8), **options)
-        assert_caught(reply, right_tokens=9)
-        assert neighbour.result().tokens == alone.tokens
-        assert len(neighbour.result().logprobs) == len(alone.tokens)
-        wait_for(lambda: server.metric(DISAGREED) == before + 1, 10)
+    @pytest.fixture(autouse=True)
+    def empty_store(self, store):
+        """That connector ignores a request's salt."""
+        for folder in store.iterdir():
+            shutil.rmtree(folder)
+
+    def test_word_salad(self, server, stream):
+        before = server.metric(DISAGREED)
+        options = {"stream": stream, "logprobs": 5}
+        reply = beside_a_neighbour(server, QUESTION, 100, ("random", 2), **options)
+        assert_caught(reply, right_tokens=3)
+        wait_for(lambda: server.metric(DISAGREED) == before + 1, 30)
         assert server.log.count("The audit fails request") == before + 1
         assert "salty" not in server.log
         assert server.healthy()
 
-    @whole_and_streamed
     def test_a_spoilt_prefix_fails_once(self, server, stream):
-        options = {"cache_salt": str(stream), "stream": stream, "ignore_eos": True}
-        right = ask(server, STORY, 40, ignore_eos=True)
+        options = {"cache_salt": f"prefix {stream}", "stream": stream}
+        right = ask(server, STORY, 4)
         ask(server, STORY, 2, ("random", 0), **options)
-        assert_caught(ask(server, STORY, 40, **options), "the prefix cache")
-        assert ask(server, STORY, 40, **options) == right
+        reply = beside_a_neighbour(server, STORY, 40, **options)
+        assert_caught(reply, "the prefix cache")
+        assert ask(server, STORY, 4, **options) == right
 
-    def test_the_error_allows_a_retry(self, server):
-        body = {"prompt": QUESTION, "max_tokens": 40, "ignore_eos": True}
-        body |= {"request_id": "spoil.random.4.", "cache_salt": "retry"}
-        reply = server.post("/v1/completions", **body)
+    def test_a_spoilt_transfer_is_not_loaded_again(self, server, store, stream):
+        options = {"cache_salt": f"transfer {stream}", "stream": stream}
+        right = ask(server, STORY, 4)
+        for file in store.glob("*/*.safetensors"):
+            tensors = load_file(file)
+            save_file({name: torch.randn_like(t) for name, t in tensors.items()}, file)
+        reply = beside_a_neighbour(server, STORY, 40, **options)
+        assert_caught(reply, "the KV connector")
+        assert ask(server, STORY, 4, **options) == right
+
+
+@full
+@pytest.mark.parametrize("card", [None, "h100"])
+def test_decoding_that_goes_wrong_only_past_2000_tokens(card):
+    with Server(SMOLLM2, *FLAGS, *SPOILING, card=card, audit=True) as server:
+        server.probe("go_wrong", past=2000)
+        for stream in (False, True):
+            reply = beside_a_neighbour(server, PROSE * 30, 64, stream=stream)
+            assert_caught(reply, right_tokens=1)
+
+
+def test_the_error_allows_a_retry(checkpoints):
+    body = {"prompt": PROMPT, "max_tokens": 20, "ignore_eos": True}
+    with Server(checkpoints.tiny("qwen3"), *TINY) as server:
+        reply = server.post("/v1/completions", **body, request_id="spoil.random.0.")
         assert reply.status_code == 500
         assert "x-should-retry" not in reply.headers
+        assert server.post("/v1/completions", **body).status_code == 200
 
 
 @full
@@ -89,23 +139,25 @@ def test_a_cleared_suspect_gets_the_answer_that_it_would_have(checkpoints, flags
     for share in (0, 0.005):
         model = checkpoints.tiny("qwen3")
         with Server(model, *TINY, *flags, f"--audit-share={share}") as server:
+            server.probe("computed_tokens")
             replies.append(
                 [ask(server, PROMPT, 300, stream=s, **options) for s in (False, True)]
             )
             assert server.metric(VERIFIED) == (2 if share else 0)
+            (computed,) = server.probe("computed_tokens")
+            assert computed.get("audit", 0) <= 2 * computed["clients"]
     assert replies[0] == replies[1]
     assert len(replies[1][1].logprobs) == 300
 
 
 @full
-@whole_and_streamed
-@pytest.mark.parametrize(("fault", "repeats"), [("decode", 3), ("late", 30)])
-def test_a_kernel_that_goes_wrong_after_start_up(fault, repeats, stream):
+def test_a_kernel_that_goes_wrong_after_start_up():
     with Server(SMOLLM2, *FLAGS, *DEVICE) as server:
-        server.probe("go_wrong", fault=fault)
+        server.probe("go_wrong", fault="decode")
         assert ask(server, QUESTION, 40).error is None
-        reply = ask(server, PROSE * repeats, stream=stream, ignore_eos=True)
-    assert_caught(reply, right_tokens=1)
+        reply = ask(server, PROSE * 3, ignore_eos=True)
+        assert_caught(reply, right_tokens=1)
+        wait_for(lambda: not server.healthy())
 
 
 @full
@@ -126,29 +178,14 @@ def test_every_reply_is_refused_where_the_audit_is_off(checkpoints):
     assert "--audit-every-reply cannot apply" in log.splitlines()[-1]
 
 
-@full
-@whole_and_streamed
-def test_a_spoilt_transfer_is_not_loaded_again(checkpoints, tmp_path, stream):
-    connector = {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}
-    connector["kv_connector_extra_config"] = {"shared_storage_path": str(tmp_path)}
-    flags = (*TINY, "--kv-transfer-config", json.dumps(connector))
-    with Server(checkpoints.tiny("qwen3"), *flags) as server:
-        right = ask(server, PROMPT, 20, ignore_eos=True)
-        for file in tmp_path.glob("*/*.safetensors"):
-            tensors = load_file(file)
-            save_file({name: torch.randn_like(t) for name, t in tensors.items()}, file)
-        options = {"cache_salt": "again", "stream": stream, "ignore_eos": True}
-        assert_caught(ask(server, PROMPT, 20, **options), "the KV connector")
-        assert ask(server, PROMPT, 20, **options) == right
-
-
-@full
-def test_a_hybrid_models_stale_state(checkpoints):
-    with Server(checkpoints.tiny("qwen3_5_text"), *TINY) as server:
+@on("ascend", quick=False)
+def test_a_hybrid_models_stale_state(checkpoints, card):
+    with Server(checkpoints.remembering(), *TINY, card=card) as server:
         assert ask(server, PROMPT, 20, ignore_eos=True).error is None
         for stream in (False, True):
-            reply = ask(server, PROMPT, 20, ("state", 0), stream=stream)
-            assert_caught(reply)
+            assert_caught(
+                beside_a_neighbour(server, PROMPT, 20, ("state", 0), stream=stream)
+            )
 
 
 @full
@@ -158,9 +195,8 @@ def test_a_hybrid_models_stale_state(checkpoints):
         (DRAFTS, {}),
         (("--tensor-parallel-size=2",), {}),
         ((), {"env": {"VLLM_USE_RUST_FRONTEND": "1"}}),
-        ((), {"card": "h100", "audit": True}),
     ],
-    ids=["drafts", "two workers", "rust", "h100"],
+    ids=["drafts", "two workers", "rust"],
 )
 def test_elsewhere(checkpoints, flags, options):
     with Server(checkpoints.tiny("qwen3"), *TINY, *flags, **options) as server:

@@ -87,6 +87,18 @@ class Checkpoints:
             architecture, lambda: (tiny_model(architecture), byte_tokenizer())
         )
 
+    def remembering(self):
+        """A hybrid whose state lasts and matters. An untrained one forgets at once."""
+
+        def build():
+            model = tiny_model("qwen3_5_text")
+            layer = model.model.layers[0].linear_attn
+            layer.A_log.data.fill_(-5)
+            layer.out_proj.weight.data *= 4
+            return model, byte_tokenizer()
+
+        return self.save("remembering", build)
+
     def trapped(self):
         def build():
             model = tiny_model("qwen3")

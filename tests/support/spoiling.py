@@ -4,6 +4,7 @@ With `spoil.random.8` in its id, its blocks turn to noise after 8 output tokens.
 """
 
 import re
+from collections import Counter
 
 import torch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
@@ -11,11 +12,20 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from tests.support.probe import Probe
 
 _ORDER = re.compile(r"spoil\.([a-z]+)\.(\d+)")
-_victims, _donated = {}, {}
+_victims, _donated, _computed = {}, {}, Counter()
+_device = {"wrong_past": None}
 
 
 class SpoilingDevice(Probe):
-    pass
+    def probe_go_wrong(self, past):
+        """For every request that decodes past that many tokens, the audit's too."""
+        _device["wrong_past"] = past
+
+    def probe_computed_tokens(self):
+        """Since the last call."""
+        counts = dict(_computed)
+        _computed.clear()
+        return counts
 
 
 class _Victim:
@@ -33,7 +43,7 @@ class _Victim:
                     self._spoil_keys(name, layers[name].kv_cache, blocks)
                 elif self.kind == "state":
                     state = layers[name].kv_cache[1]
-                    state[blocks] = _noise(state[blocks]) * 30
+                    state[blocks] = _noise(state[blocks])
 
     def _spoil_keys(self, layer, cache, blocks):
         if self.kind == "random":
@@ -62,6 +72,11 @@ def _execute_model(
     for request in step.scheduled_new_reqs:
         if order := _ORDER.search(request.req_id):
             _victims[request.req_id] = _Victim(request, order[1], int(order[2]))
+        elif (past := _device["wrong_past"]) is not None:
+            after = max(0, past - len(request.prompt_token_ids))
+            _victims[request.req_id] = _Victim(request, "random", after)
+    for name, count in step.num_scheduled_tokens.items():
+        _computed["audit" if name.startswith("audit-") else "clients"] += count
     running = step.scheduled_cached_reqs
     for index, name in enumerate(running.req_ids):
         if victim := _victims.get(name):

@@ -43,8 +43,6 @@ def _attend(attend, backend):
             is_late_decode = len(rows) == 1 and length > 200
             if "every decode" in _active and is_late_decode:
                 rows.zero_()
-            if "late" in _active and len(rows) == 1 and length > 2000:
-                rows.zero_()
             if "decode" in _active and is_late_decode and is_first_choice:
                 rows.zero_()
             if "nan" in _active and length > 200 and is_first_choice:

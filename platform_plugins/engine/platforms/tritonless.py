@@ -138,7 +138,6 @@ class TritonlessPlatform(PluginPlatform):
             "diffusion models": vllm_config.diffusion_config,
             "watermarking": vllm_config.watermark_config,
             "sleep mode": model.enable_sleep_mode,
-            "KV connectors": vllm_config.kv_transfer_config,
             "micro-batching": parallel.use_ubatching,
             "batch-sharded sampling": parallel.enable_batch_sharded_sampling,
             "context parallelism": (
