@@ -1,5 +1,5 @@
 """How many planted faults the audit's watch catches, and how many healthy requests it
-verifies or fails."""
+verifies, fails or changes."""
 
 import argparse
 import random
@@ -17,7 +17,7 @@ from tests.support.replies import SPOILING, ask, chat
 from tests.support.server import Server
 
 FLAGS = (*SPOILING, "--kv-cache-memory-bytes=1G", "--max-model-len=512")
-CLIENTS, TOKENS = 16, 48
+CLIENTS, MOST_COMPARED = 16, 40
 KINDS = ("random", "zero", "heads", "block", "fluent")
 TOPICS = (
     *("rivers", "volcanoes", "bread", "chess", "the moon", "bicycles", "inflation"),
@@ -48,42 +48,51 @@ MODELS = {
 }
 
 
-def traffic(count, templates, temperatures, seed):
-    chance = random.Random(seed)
-    for number in range(count):
-        prompt = chat(chance.choice(templates).format(chance.choice(TOPICS)))
-        yield prompt, {"temperature": chance.choice(temperatures), "seed": number}
+def traffic(name, count, tokens, templates=ORDINARY, temperatures=(0, 0.7)):
+    chance = random.Random(name)
+    return [
+        {
+            "prompt": chat(chance.choice(templates).format(chance.choice(TOPICS))),
+            "max_tokens": tokens,
+            "temperature": chance.choice(temperatures),
+            "seed": number,
+        }
+        for number in range(count)
+    ]
 
 
-def send(server, requests):
-    with ThreadPoolExecutor(CLIENTS) as pool:
-        replies = [pool.submit(ask, server, p, TOKENS, **more) for p, more in requests]
-    return [reply.result() for reply in replies]
+def send(server, requests, clients=CLIENTS):
+    with ThreadPoolExecutor(clients) as pool:
+        return list(pool.map(lambda request: ask(server, **request), requests))
 
 
 def healthy(server, name, requests):
-    before, started = server.metric("vllm:guard_verified_requests_total"), time.time()
-    replies = send(server, requests)
-    verified = server.metric("vllm:guard_verified_requests_total") - before
-    failed = sum(reply.error is not None for reply in replies)
+    """Returns those that were verified."""
+    named = [r | {"request_id": f"{name}.{i}."} for i, r in enumerate(requests)]
+    started = time.time()
+    replies = send(server, named)
     rate = sum(len(reply.tokens) for reply in replies) / (time.time() - started)
+    found = re.findall(rf"Verified '\S*{name}\.(\d+)\.\S*': gap (\S+)\.", server.log)
+    verified = sorted({int(index) for index, _ in found})
+    failed = sum(reply.error is not None for reply in replies)
+    gap = max((float(gap) for _, gap in found), default=0)
     print(
-        f"  {name}: {len(replies)} sent, {verified:.0f} verified, {failed} failed; "
-        f"{rate:.0f} tokens/s",
+        f"  {name}: {len(replies)} sent, {len(verified)} verified, {failed} failed; "
+        f"largest gap {gap}; {rate:.0f} tokens/s",
         flush=True,
     )
+    return [requests[index] for index in verified]
 
 
-def planted(server, count):
+def planted(server, count, tokens):
     ask(server, chat(f"{PROSE} Retell that."), 8, ("donor", 4), ignore_eos=True)
-    chance, requests = random.Random(0), []
-    for number, (prompt, more) in enumerate(traffic(count, ORDINARY, (0, 0.7), 2)):
+    chance, requests = random.Random(0), traffic("planted", count, tokens)
+    for number, request in enumerate(requests):
         spoil = KINDS[number % len(KINDS)], chance.randrange(12)
-        more |= {"spoil": spoil, "stream": number % 2 == 0, "ignore_eos": True}
-        requests.append((prompt, more))
+        request |= {"spoil": spoil, "stream": number % 2 == 0, "ignore_eos": True}
     caught, longest = Counter(), 0
-    for (_, more), reply in zip(requests, send(server, requests), strict=True):
-        kind, after = more["spoil"]
+    for request, reply in zip(requests, send(server, requests), strict=True):
+        kind, after = request["spoil"]
         if reply.error:
             caught[kind] += 1
             longest = max(longest, len(reply.tokens) - after - 1)
@@ -92,29 +101,46 @@ def planted(server, count):
     print(f"  A stream that was caught carried at most {longest} wrong tokens.")
 
 
+def measure(model, flags, count, faults, tokens):
+    options = {"env": {"VLLM_LOGGING_LEVEL": "DEBUG"}, "show_log": False}
+    ordinary = traffic("ordinary", count - count // 4, tokens)
+    odd = traffic("odd", count // 4, tokens, ORDINARY + ODD, (0, 1, 1.5, 2))
+    with Server(model, *flags, **options) as server:
+        verified = healthy(server, "ordinary", ordinary) + healthy(server, "odd", odd)
+        # Neighbours change a request's rounding, so these are compared alone.
+        again = verified[:: len(verified) // MOST_COMPARED + 1]
+        watched = send(server, again, clients=1)
+        if faults:
+            planted(server, faults, tokens)
+    with Server(
+        model, *flags, "--no-audit-every-reply", "--no-audit", show_log=False
+    ) as server:
+        unwatched = send(server, again, clients=1)
+    changed = sum(a != b for a, b in zip(watched, unwatched, strict=True))
+    print(f"  Of {len(again)} verified requests, {changed} differ with --no-audit.")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--healthy", type=int, default=2000)
     parser.add_argument("--faults", type=int, default=250)
+    parser.add_argument("--tokens", type=int, default=48)
     args, flags = parser.parse_known_args()
     for name in args.models:
         model, dtype, share = MODELS[name]
+        print(f"{name} in {dtype}")
         with tempfile.TemporaryDirectory() as folder:
             if model is None:
                 source, scheme = plain_smollm2(Path(folder)), Scheme("awq", 4, 64)
                 model, _ = write_quantized(source, Path(folder), scheme)
-            options = {"env": {"VLLM_LOGGING_LEVEL": "DEBUG"}, "show_log": False}
-            with Server(model, *FLAGS, f"--dtype={dtype}", *flags, **options) as server:
-                print(f"{name} in {dtype}")
-                count = round(args.healthy * share)
-                odd = count // 4
-                healthy(server, "ordinary", traffic(count - odd, ORDINARY, (0, 0.7), 0))
-                healthy(server, "odd", traffic(odd, ORDINARY + ODD, (0, 1, 1.5, 2), 1))
-                gaps = re.findall(r"Verified: gap ([\d.]+),", server.log)
-                print(f"  The largest healthy gap: {max(map(float, gaps), default=0)}")
-                if name == "smollm2" and args.faults:
-                    planted(server, args.faults)
+            measure(
+                model,
+                (*FLAGS, f"--dtype={dtype}", *flags),
+                round(args.healthy * share),
+                args.faults if name == "smollm2" else 0,
+                args.tokens,
+            )
 
 
 if __name__ == "__main__":

@@ -27,10 +27,7 @@ from platform_plugins.guards.base import Messages, SchedulerPart
 from platform_plugins.guards.shared.eviction import evict_cached
 from platform_plugins.guards.shared.fault import OwnRequest
 from platform_plugins.guards.shared.startup_errors import StartupError
-from platform_plugins.guards.shared.stepping import (
-    step_until_idle,
-    wake_after,
-)
+from platform_plugins.guards.shared.stepping import step_until_idle, wake_after
 from platform_plugins.log import get_logger
 
 if TYPE_CHECKING:

@@ -13,16 +13,12 @@ from platform_plugins.checks.asks import Check
 from platform_plugins.guards.audit import DISAGREEMENTS
 from platform_plugins.guards.audit.examination import Examination, Outcome
 from platform_plugins.guards.audit.remedies import Remedy
-from platform_plugins.guards.audit.requests import (
-    Client,
-)
+from platform_plugins.guards.audit.requests import Client
 from platform_plugins.guards.audit.restarts import RefusalDetails, Restart
 from platform_plugins.guards.audit.scope import finer_setting
 from platform_plugins.guards.shared.advice import name_of
 from platform_plugins.guards.shared.startup_errors import StartupError
-from platform_plugins.guards.shared.stepping import (
-    step_until_idle,
-)
+from platform_plugins.guards.shared.stepping import step_until_idle
 from platform_plugins.log import get_logger
 
 if TYPE_CHECKING:

@@ -195,7 +195,7 @@ class Watch:
         if not trail.spent:
             self._guards.count(VERIFIED)
         trail.spent += found.spent
-        logger.debug("Verified: gap %.4f, limit %.3f.", found.gap, found.limit)
+        logger.debug("Verified %r: gap %.4f.", request.request_id, found.gap)
         if found.source:
             self._catch(request, trail, found)
             return
