@@ -91,6 +91,6 @@ def _scan_row(row, stride, width, flat, BLOCK: tl.constexpr):
     state = tl.where(peak == float("inf"), _INF, state)
     state = tl.where(tl.max((highs != highs).to(tl.int32)) != 0, _NAN, state)
     total = tl.where(state == 0, tl.sum(totals * tl.exp(highs - peak)), 1.0)
-    steps = (1.5 + _STEPS_PER_NAT * tl.log(total)).to(tl.int32)
+    steps = (tl.log(total) * _STEPS_PER_NAT + 1.5).to(tl.int32)
     token = tl.min(tl.where(highs == peak, tokens, width))
     return state, steps * _LEAST_READING + token
