@@ -6,7 +6,7 @@
 
 // As RowState.
 enum { HEALTHY = 0, NOT_A_NUMBER = -1, INFINITE = -2, ALL_MASKED = -3, FLAT = -4 };
-enum { LEAST_READING = 1 << 20, STEPS_PER_NAT = 128 };
+enum { NUM_TOKENS = 1 << 18, LEAST_READING = 1 << 25, LOGPROB_STEPS = 8, ENTROPY_STEPS = 4 };
 
 // Of finite values. A healthy row differs within its first few.
 INLINE int is_flat(const void *row, int64_t width, Type type) {
@@ -51,23 +51,66 @@ INLINE Floats load_logits(const void *row, int64_t index, int64_t width, Type ty
   return choose_floats(real, values, (Floats){0} - __builtin_inff());
 }
 
+INLINE Floats higher(Floats a, Floats b) {
+#if defined(__AVX512F__)
+  return _mm512_max_ps(a, b);
+#elif defined(__AVX2__)
+  return _mm256_max_ps(a, b);
+#else
+  return choose_floats(a > b, a, b);
+#endif
+}
+
+INLINE float peak_of(const void *row, int64_t width, Type type) {
+  Floats highs[4];
+  UNROLL for (int i = 0; i < 4; i++) highs[i] = (Floats){0} - __builtin_inff();
+  int64_t done = 0;
+  for (; done + 4 * LANES <= width; done += 4 * LANES)
+    UNROLL for (int i = 0; i < 4; i++)
+      highs[i] = higher(highs[i], load(at(row, done, type), i * LANES, 4 * LANES, type));
+  Floats all = higher(higher(highs[0], highs[1]), higher(highs[2], highs[3]));
+  for (; done < width; done += LANES) all = higher(all, load_logits(row, done, width, type));
+  float peak = all[0];
+  for (int lane = 1; lane < LANES; lane++) peak = MAX(peak, all[lane]);
+  return peak;
+}
+
+// exp(x / 2) for x <= 0, within 0.3%. That is finer than a reading, and twice as fast as
+// exp_of_negative.
+INLINE Floats rough_root(Floats x) {
+  const Floats power = higher(x * 0.72134752f, (Floats){0} - 60);
+  const Floats shifted = power + 0x1.8p23f, rest = power - (shifted - 0x1.8p23f);
+  const Floats series = (rest * 0.23985f + 0.70294f) * rest + 1;
+  return (Floats)((Words)series + ((Words)shifted << 23));
+}
+
+typedef struct {
+  Floats totals, roots;
+  Words ends;  // just past the start of a vector in which this lane has the peak
+} Sums;
+
+INLINE void add_to(Sums *sums, Floats below_peak, uint32_t start) {
+  const Floats root = rough_root(below_peak);
+  sums->totals += root * root;
+  sums->roots += root;
+  sums->ends = choose(below_peak == 0, (Words){0} + start + 1, sums->ends);
+}
+
 // Of a healthy row, which its scan has left in the cache.
 INLINE int32_t read_row(const void *row, int64_t width, Type type) {
-  Floats highs = (Floats){0} - __builtin_inff(), totals = {0};
-  Words starts = {0};
-  for (int64_t i = 0; i < width; i += LANES) {
-    const Floats values = load_logits(row, i, width, type);
-    starts = choose(values > highs, (Words){0} + (uint32_t)i, starts);
-    highs = choose_floats(values > highs, values, highs);
-  }
-  int best = 0;
-  for (int lane = 1; lane < LANES; lane++)
-    if (highs[lane] > highs[best]) best = lane;
-  const float peak = highs[best];
-  for (int64_t i = 0; i < width; i += LANES)
-    totals += exp_of_negative(load_logits(row, i, width, type) - peak);
-  const int32_t steps = 1.5f + STEPS_PER_NAT * logf(sum_lanes(totals));
-  return steps * LEAST_READING + starts[best] + best;
+  const float peak = peak_of(row, width, type);
+  Sums sums = {0};
+  int64_t done = 0;
+  for (; done + LANES <= width; done += LANES)
+    add_to(&sums, load(at(row, done, type), 0, LANES, type) - peak, done);
+  if (done < width) add_to(&sums, load_logits(row, done, width, type) - peak, done);
+  int lane = 0;
+  while (!sums.ends[lane]) lane++;
+  const float surprisal = logf(sum_lanes(sums.totals));
+  const float entropy = 2 * logf(sum_lanes(sums.roots)) - surprisal;
+  return (sums.ends[lane] - 1 + lane) % NUM_TOKENS +
+         (int32_t)(surprisal * LOGPROB_STEPS + 0.5f) * NUM_TOKENS +
+         (int32_t)(entropy * ENTROPY_STEPS + 1.5f) * LEAST_READING;
 }
 
 INLINE int32_t flag_row(const void *row, int64_t width, Type type, int flat, int read) {

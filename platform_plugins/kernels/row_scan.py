@@ -1,19 +1,39 @@
 """Finds rows of logits that no token can be drawn from, without reading the device.
 
 Each row gets one int32, its flag. A negative one is a fault. A healthy row has 0, or a
-reading: its likeliest token, and how uncertain the model is of that.
+reading: its likeliest token, that token's logprob, and the row's entropy.
+
+The entropy is Rényi's of order 1/2. It weighs the unlikely tokens more than Shannon's,
+and so sets word salad further apart from text that is merely hard to guess.
 """
 
 from enum import IntEnum
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 
 from platform_plugins.kernels.maxima import reductions_show_nan, row_maxima
 
-# A reading has its token in the low bits. Above them is 1 more than its uncertainty.
-LEAST_READING = 1 << 20
-STEPS_PER_NAT = 128
+# From the low bits up, a reading has the token's id modulo NUM_TOKENS, minus its
+# logprob, and the entropy plus one step. The last two have room for 5 million tokens.
+NUM_TOKENS, LEAST_READING = 1 << 18, 1 << 25
+LOGPROB_STEPS, ENTROPY_STEPS = 8, 4
+"""In a nat."""
+
+
+class Reading(NamedTuple):
+    token: int
+    logprob: float
+    entropy: float
+
+    @classmethod
+    def of(cls, flag: int) -> "Reading":
+        entropy, rest = divmod(flag, LEAST_READING)
+        surprisal, token = divmod(rest, NUM_TOKENS)
+        return cls(token, -surprisal / LOGPROB_STEPS, (entropy - 1) / ENTROPY_STEPS)
+
+    def is_likeliest(self, token: int) -> bool:
+        return token % NUM_TOKENS == self.token
 
 
 class RowScan(Protocol):
@@ -76,15 +96,13 @@ def scan_rows(
 
 
 def _readings(logits: torch.Tensor) -> torch.Tensor:
-    logprob, token = logits.log_softmax(-1, dtype=torch.float32).max(dim=-1)
-    steps = (1.5 - STEPS_PER_NAT * logprob).to(torch.int32)
-    return torch.add(token.to(torch.int32), steps, alpha=LEAST_READING)
-
-
-def unpack_reading(flag: int) -> tuple[int, float]:
-    """The likeliest token, and its uncertainty: minus its logprob."""
-    steps, token = divmod(flag, LEAST_READING)
-    return token, (steps - 1) / STEPS_PER_NAT
+    logprobs = logits.log_softmax(-1, dtype=torch.float32)
+    logprob, token = logprobs.max(dim=-1)
+    roots = logprobs.mul_(0.5).exp_().sum(dim=-1)
+    surprisal = (0.5 - LOGPROB_STEPS * logprob).to(torch.int32)
+    entropy = (1.5 + 2 * ENTROPY_STEPS * roots.log()).to(torch.int32)
+    lower = torch.add(token.to(torch.int32) % NUM_TOKENS, surprisal, alpha=NUM_TOKENS)
+    return torch.add(lower, entropy, alpha=LEAST_READING)
 
 
 def pack_flags(

@@ -6,16 +6,19 @@ import torch
 import triton
 import triton.language as tl
 
-from platform_plugins.kernels.row_scan import LEAST_READING, STEPS_PER_NAT, RowState
+from platform_plugins.kernels import row_scan
+from platform_plugins.kernels.row_scan import RowState
 
 _NAN = tl.constexpr(RowState.NAN.value)
 _INF = tl.constexpr(RowState.INF.value)
 _ALL_MASKED = tl.constexpr(RowState.ALL_MASKED.value)
 _FLAT = tl.constexpr(RowState.FLAT.value)
 _NUM_STATES = tl.constexpr(len(RowState))
-_LEAST_READING = tl.constexpr(LEAST_READING)
-_STEPS_PER_NAT = tl.constexpr(STEPS_PER_NAT)
-SETTINGS = {"BLOCK": 8192, "num_warps": 8}
+_NUM_TOKENS = tl.constexpr(row_scan.NUM_TOKENS)
+_LEAST_READING = tl.constexpr(row_scan.LEAST_READING)
+_LOGPROB_STEPS = tl.constexpr(row_scan.LOGPROB_STEPS)
+_ENTROPY_STEPS = tl.constexpr(row_scan.ENTROPY_STEPS)
+SETTINGS = {"BLOCK": 8192, "num_warps": 16}
 
 
 def scan_rows(
@@ -72,15 +75,17 @@ def _scan_row(row, stride, width, flat, BLOCK: tl.constexpr):
     highs = tl.full([BLOCK], float("-inf"), tl.float32)
     lows = tl.full([BLOCK], float("inf"), tl.float32)
     tokens = tl.zeros([BLOCK], tl.int32)
-    # Each is a sum of exp(x - high), over one lane.
+    # Each lane's sum of exp(x - high), and that of their square roots.
     totals = tl.zeros([BLOCK], tl.float32)
+    roots = tl.zeros([BLOCK], tl.float32)
     for start in range(0, width, BLOCK):
         columns = start + tl.arange(0, BLOCK)
         inside = columns < width
         x = tl.load(row + columns * stride, inside, float("-inf")).to(tl.float32)
         is_higher = x > highs
-        ratio = tl.where(x == float("-inf"), 0.0, tl.exp(-tl.abs(x - highs)))
-        totals = tl.where(is_higher, totals * ratio + 1, totals + ratio)
+        root = tl.where(x == float("-inf"), 0.0, tl.exp(tl.abs(x - highs) * -0.5))
+        totals = tl.where(is_higher, totals * root * root + 1, totals + root * root)
+        roots = tl.where(is_higher, roots * root + 1, roots + root)
         tokens = tl.where(is_higher, columns, tokens)
         # A NaN stays, since nothing compares above it. `tl.maximum` would drop it.
         highs = tl.where(is_higher | (x != x), x, highs)
@@ -90,7 +95,10 @@ def _scan_row(row, stride, width, flat, BLOCK: tl.constexpr):
     state = tl.where(peak == float("-inf"), _ALL_MASKED, state)
     state = tl.where(peak == float("inf"), _INF, state)
     state = tl.where(tl.max((highs != highs).to(tl.int32)) != 0, _NAN, state)
-    total = tl.where(state == 0, tl.sum(totals * tl.exp(highs - peak)), 1.0)
-    steps = (tl.log(total) * _STEPS_PER_NAT + 1.5).to(tl.int32)
-    token = tl.min(tl.where(highs == peak, tokens, width))
-    return state, steps * _LEAST_READING + token
+    scales = tl.exp((highs - peak) * 0.5)
+    surprisal = tl.log(tl.where(state == 0, tl.sum(totals * scales * scales), 1.0))
+    entropy = tl.log(tl.where(state == 0, tl.sum(roots * scales), 1.0)) * 2 - surprisal
+    reading = tl.min(tl.where(highs == peak, tokens, width)) % _NUM_TOKENS
+    reading += (surprisal * _LOGPROB_STEPS + 0.5).to(tl.int32) * _NUM_TOKENS
+    reading += (entropy * _ENTROPY_STEPS + 1.5).to(tl.int32) * _LEAST_READING
+    return state, reading

@@ -14,7 +14,6 @@ from platform_plugins.checks.agreement import ADDED, Standard
 from platform_plugins.guards.audit.examination import longest_request
 from platform_plugins.guards.shared import advice
 from platform_plugins.guards.shared.ranks import gather
-from platform_plugins.kernels.row_scan import LEAST_READING
 
 if TYPE_CHECKING:
     from vllm.config import KVTransferConfig, VllmConfig
@@ -63,8 +62,6 @@ class Scope:
             return "this model's RoPE follows the longest request in each step"
         if model.logprobs_mode.endswith("logits"):
             return f"--logprobs-mode {model.logprobs_mode} gives a prompt no logprobs"
-        if model.get_vocab_size() > LEAST_READING:
-            return "the vocabulary is too large"
         return None
 
     @property

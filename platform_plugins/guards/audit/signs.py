@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from array import array
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from platform_plugins.kernels.row_scan import LEAST_READING, STEPS_PER_NAT
+from platform_plugins.kernels.row_scan import ENTROPY_STEPS, LEAST_READING
 
 WINDOW = 16
 FEWEST_ROWS = 8
 """A shorter window counts as this long, or one odd row would make a sign."""
-MARGIN = 0.4
+MARGIN = 0.25
 """In nats: how far above its usual level an uncertainty is far."""
-# Until the server has a level of its own. Word salad has 2 nats and more.
-_FIRST_LEVEL = 1.4
 _FEWEST_REQUESTS, _RECENT_REQUESTS = 8, 256
 _LOOP_TOKENS, _REPEATED_SHARE = 32, 0.6
 
@@ -41,23 +40,24 @@ class Trail:
     is_loop_cleared: bool = False
 
     def uncertainty(self) -> float:
-        """The mean of its last rows."""
+        """The mean entropy of its last rows."""
         flags = self.flags[-WINDOW:]
         steps = sum([flag // LEAST_READING - 1 for flag in flags])
-        return steps / STEPS_PER_NAT / max(len(flags), FEWEST_ROWS)
+        return steps / ENTROPY_STEPS / max(len(flags), FEWEST_ROWS)
 
 
 class UsualLevel:
-    """The peak of uncertainty that nine in ten of this server's requests stay under."""
+    """The peak of uncertainty that 19 in 20 of this server's requests stay under."""
 
-    def __init__(self) -> None:
-        self.value = _FIRST_LEVEL
+    def __init__(self, vocab_size: int) -> None:
+        # Until it has seen some: half of the most that there can be.
+        self.value = math.log(vocab_size) / 2
         self._peaks: deque[float] = deque(maxlen=_RECENT_REQUESTS)
 
     def add(self, peak: float) -> None:
         self._peaks.append(peak)
         if (count := len(self._peaks)) >= _FEWEST_REQUESTS:
-            self.value = sorted(self._peaks)[-max(3, count // 10)]
+            self.value = sorted(self._peaks)[-max(3, count // 20)]
 
 
 def loops(output: Sequence[int]) -> bool:

@@ -9,7 +9,7 @@ from itertools import accumulate
 from platform_plugins.checks.agreement import EXTRA_TOKENS, TIMES_NOISE, why_unsound
 from platform_plugins.checks.asks import Answer, Check, Score, Tokens
 from platform_plugins.guards.audit.signs import FEWEST_ROWS, WINDOW, Trail
-from platform_plugins.kernels.row_scan import unpack_reading
+from platform_plugins.kernels.row_scan import Reading
 
 
 class Source(Enum):
@@ -45,7 +45,7 @@ class Verification:
         self._tokens, self._trail, self._floor = tokens, trail, floor
         first = trail.verified_rows
         rows = zip(trail.positions[first:], trail.flags[first:], strict=True)
-        self._rows = [(at, *unpack_reading(f)) for at, f in rows if at < len(tokens)]
+        self._rows = [(at, Reading.of(f)) for at, f in rows if at < len(tokens)]
         self._has_first_row = first == 0
         self._spent = 0
 
@@ -57,7 +57,7 @@ class Verification:
         return replace(found, spent=self._spent)
 
     def _compare(self) -> Check[Finding]:
-        seen = [-uncertainty for _, _, uncertainty in self._rows]
+        seen = [reading.logprob for _, reading in self._rows]
         if isinstance(fresh := (yield from self._score()), str):
             return Finding(failure=fresh)
         if (gap := _gap(seen, fresh)) <= self._floor:
@@ -96,11 +96,14 @@ class Verification:
         self._spent += len(tokens) - cached
         answer: Answer
         (answer,) = yield [Score(tokens, len(tokens) - start, perturbed, cached)]
-        # Only where decoding's likeliest token was drawn does a prefill score that one.
-        return why_unsound(answer) or [
-            (answer.logprobs if tokens[at] == likeliest else answer.best)[at - start]
-            for at, likeliest, _ in self._rows
-        ]
+        if why := why_unsound(answer):
+            return why
+        scores = []
+        for at, reading in self._rows:
+            # A prefill scores decoding's likeliest token only where that was drawn.
+            known = answer.logprobs if reading.is_likeliest(tokens[at]) else answer.best
+            scores.append(known[at - start])
+        return scores
 
 
 def _gap(ours: list[float], theirs: list[float]) -> float:

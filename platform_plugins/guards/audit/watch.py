@@ -53,7 +53,8 @@ class Watch:
         self._every_reply = self._guards.options.audit_every_reply
         # None for a request that cannot be verified.
         self._trails: WeakKeyDictionary[Request, Trail | None] = WeakKeyDictionary()
-        self._level, self._loop_ration = UsualLevel(), LoopRation()
+        self._level = UsualLevel(scheduler.vllm_config.model_config.get_vocab_size())
+        self._loop_ration = LoopRation()
         self._spoilt_prefixes: LRUCache[BlockHash, None] = LRUCache(4096)
         self.verifying: dict[Request, Client] = {}
 

@@ -14,7 +14,6 @@ from platform_plugins.guards.sentinel import sampler as watched
 from platform_plugins.guards.sentinel.scheduler import DummyWeights, Scrub
 from platform_plugins.host import host
 from platform_plugins.kernels.pools import zero_blocks
-from platform_plugins.kernels.row_scan import LEAST_READING
 from platform_plugins.kernels.upload import upload
 from platform_plugins.log import get_logger
 from platform_plugins.mixing import mix_into, unmix
@@ -34,8 +33,7 @@ class SentinelWorker(WorkerPart):
         sharded = runner.batch_sharder is not None
         watch = watched.RowWatch(self.options.enforcing, sharded, host().row_scan())
         self._watch, watch.flat = watch, runner.load_config.load_format != "dummy"
-        fits = runner.model_config.get_vocab_size() <= LEAST_READING
-        watch.read = fits and self.options.watches_requests
+        watch.read = self.options.watches_requests
         if os.environ.get("VLLM_RAISE_ON_LOGIT_NANS", "0") != "0":
             self.obstacle = (
                 "VLLM_RAISE_ON_LOGIT_NANS asks vLLM to stop the engine instead"

@@ -14,14 +14,17 @@ from platform_plugins.kernels.conformance.runner import (
 )
 from platform_plugins.kernels.maxima import row_maxima
 from platform_plugins.kernels.row_scan import (
+    ENTROPY_STEPS,
+    LOGPROB_STEPS,
+    Reading,
     RowScan,
     RowState,
     scan_rows,
     unpack_flag,
-    unpack_reading,
 )
 
 _WIDTHS = (7, 152_067)  # within one vector, and a vocabulary with a ragged end
+_SLACK = 0.01  # in nats, past a reading's own rounding
 
 
 def checks(device: torch.device, scan: RowScan = scan_rows) -> list[Check]:
@@ -99,8 +102,11 @@ def _verify_readings(
     beside = scan(logits.roll(1, 0).float(), True, True, logits, read=True)
     for flags in (alone, beside):
         for flag, logprobs in zip(flags.tolist(), expected, strict=True):
-            token, uncertainty = unpack_reading(flag)
+            token, logprob, entropy = Reading.of(flag)
             if token >= width or logprobs[token] != logprobs.max():
                 raise Mismatch("misread a row's likeliest token")
-            if abs(uncertainty + logprobs[token]) > 0.01:
-                raise Mismatch("misread a row's uncertainty")
+            if abs(logprob - logprobs[token]) > 0.5 / LOGPROB_STEPS + _SLACK:
+                raise Mismatch("misread the logprob of a row's likeliest token")
+            right = 2 * (logprobs / 2).logsumexp(0)
+            if abs(entropy - right) > 0.5 / ENTROPY_STEPS + _SLACK:
+                raise Mismatch("misread a row's entropy")
