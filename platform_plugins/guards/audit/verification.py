@@ -101,8 +101,8 @@ class Verification:
         scores = []
         for at, reading in self._rows:
             # A prefill scores decoding's likeliest token only where that was drawn.
-            known = answer.logprobs if reading.is_likeliest(tokens[at]) else answer.best
-            scores.append(known[at - start])
+            was_drawn = reading.is_likeliest(int(tokens[at]))
+            scores.append((answer.logprobs if was_drawn else answer.best)[at - start])
         return scores
 
 
