@@ -112,9 +112,8 @@ def measure(model, flags, count, faults, tokens):
         watched = send(server, again, clients=1)
         if faults:
             planted(server, faults, tokens)
-    with Server(
-        model, *flags, "--no-audit-every-reply", "--no-audit", show_log=False
-    ) as server:
+    unaudited = "--no-audit-every-reply", "--no-audit"
+    with Server(model, *flags, *unaudited, show_log=False) as server:
         unwatched = send(server, again, clients=1)
     changed = sum(a != b for a, b in zip(watched, unwatched, strict=True))
     print(f"  Of {len(again)} verified requests, {changed} differ with --no-audit.")

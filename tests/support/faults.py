@@ -8,6 +8,7 @@ from unittest import mock
 
 import torch
 from vllm.forward_context import get_forward_context
+from vllm.v1.worker.gpu.sample import prompt_logprob
 
 
 class Faults:
@@ -183,19 +184,27 @@ class Faults:
                     logits[row, script[positions[row] - first]] += 100
             return logits
 
+        def score(
+            logits, count, tokens, stock=prompt_logprob.compute_topk_scores, **kw
+        ):
+            """It wants them just as much when it reads them again."""
+            wanted = 100 * torch.nn.functional.one_hot(tokens, logits.shape[1])
+            return stock(logits + wanted, count, tokens, **kw)
+
         self._patch(runner, "sample", remember_batch)
         self._patch(state, "compute_sample_logits", dictate)
+        self._patch(prompt_logprob, "compute_topk_scores", score)
 
     def probe_favour_token(self, token):
-        state = self.model_runner.model_state
-        compute = state.compute_sample_logits
+        model = self.model_runner.model
+        compute = model.compute_logits
 
         def favour(hidden_states):
             logits = compute(hidden_states)
             logits[:, token] += 100
             return logits
 
-        self._patch(state, "compute_sample_logits", favour)
+        self._patch(model, "compute_logits", favour)
 
     def probe_count_strikes(self):
         return self._strikes
