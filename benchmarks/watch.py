@@ -109,14 +109,19 @@ def measure(model, flags, count, faults, tokens):
         verified = healthy(server, "ordinary", ordinary) + healthy(server, "odd", odd)
         # Neighbours change a request's rounding, so these are compared alone.
         again = verified[:: len(verified) // MOST_COMPARED + 1]
+        before = server.log.count("Verified")
         watched = send(server, again, clients=1)
+        num_held = server.log.count("Verified") - before
         if faults:
             planted(server, faults, tokens)
     unaudited = "--no-audit-every-reply", "--no-audit"
     with Server(model, *flags, *unaudited, show_log=False) as server:
         unwatched = send(server, again, clients=1)
     changed = sum(a != b for a, b in zip(watched, unwatched, strict=True))
-    print(f"  Of {len(again)} verified requests, {changed} differ with --no-audit.")
+    print(
+        f"  Alone, {len(again)} of those took {num_held} verifications, and "
+        f"{changed} differ with --no-audit."
+    )
 
 
 def main():
