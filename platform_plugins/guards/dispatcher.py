@@ -42,11 +42,17 @@ class _HookCaller:
 
     def call(self, hook: Callable[..., T], *args: object) -> list[T | None]:
         """The result of each part that overrides it, or None for one that fails."""
-        return [self.call_part(name, hook, *args) for name in self._names_for(hook)]
+        results = []
+        for name in self._names_for(hook):
+            results.append(self.call_part(name, hook, *args))
+        return results
 
     def any_says_yes(self, hook: Callable[..., bool], *args: object) -> bool:
         """The parts after the first that does are not asked."""
-        return any(self.call_part(name, hook, *args) for name in self._names_for(hook))
+        for name in self._names_for(hook):  # noqa: SIM110 (a generator costs more)
+            if self.call_part(name, hook, *args):
+                return True
+        return False
 
     def _names_for(self, hook: Callable[..., Any]) -> list[str]:
         """Most parts leave most hooks empty, and some are called for every token."""

@@ -100,8 +100,14 @@ class GuardedScheduler(Mixin):
         if is_wanted or self._is_routine_report_due():
             self._awaits_report, self._first_unreported_step = True, None
             orders.put(Reporting(dict(self.guards.failures), is_routine=not is_wanted))
-        # A cure can outdate the cache, so no token may follow it before its report.
-        with self._paused() if self._awaits_report else self._limited():
+        if self._awaits_report:
+            # A cure can outdate the cache, so no token may follow it before its report.
+            with self._paused():
+                step = super().schedule(*args, **kwargs)
+        elif self.guards.any_says_yes(SchedulerPart.runs_uncompiled):
+            with self._limited():
+                step = super().schedule(*args, **kwargs)
+        else:
             step = super().schedule(*args, **kwargs)
         if step.total_num_scheduled_tokens and self._first_unreported_step is None:
             self._first_unreported_step = self.guards.clock.now()
@@ -216,8 +222,6 @@ class GuardedScheduler(Mixin):
 
     def _limited(self) -> AbstractContextManager[None]:
         """vLLM leaves memory for a compiled step, and an uncompiled one takes more."""
-        if not self.guards.any_says_yes(SchedulerPart.runs_uncompiled):
-            return nullcontext()
         config = self.vllm_config.scheduler_config
         budget = self.max_num_scheduled_tokens
         if not config.enable_chunked_prefill or config.disable_chunked_mm_input:

@@ -166,6 +166,8 @@ class AuditScheduler(SchedulerPart):
             self._watch.forget_all()
 
     def wants_report(self) -> bool:
+        if not (self._is_condemned or self.scheduler.audit_clients):
+            return self._wants_report
         return self._wants_report or self._is_due_again() or self._is_stuck()
 
     def add_report_orders(self, orders: Messages) -> None:
@@ -196,9 +198,14 @@ class AuditScheduler(SchedulerPart):
             self._watch.forget_all()
 
     def runs_uncompiled(self) -> bool:
+        if not self.scheduler.audit_clients:
+            return False
         return any(map(self._needs_plain_step, self._own_requests()))
 
     def add_orders(self, step: SchedulerOutput, orders: Messages) -> None:
+        if not self.scheduler.audit_clients:
+            self._allowance.book(step.total_num_scheduled_tokens, 0)
+            return
         scheduled = step.num_scheduled_tokens
         ours = [r for r in self._own_requests() if r.request_id in scheduled]
         if self._is_serving:

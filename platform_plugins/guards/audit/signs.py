@@ -64,6 +64,8 @@ def loops(output: Sequence[int]) -> bool:
     tokens = output[-_LOOP_TOKENS:]
     if len(tokens) < FEWEST_ROWS:
         return False
+    if len(set(tokens)) > (1 - _REPEATED_SHARE) * len(tokens) + 2:
+        return False  # each new token makes a new trigram
     trigrams = set(zip(tokens, tokens[1:], tokens[2:], strict=False))
     return 1 - len(trigrams) / (len(tokens) - 2) > _REPEATED_SHARE
 
@@ -83,8 +85,9 @@ class LoopRation:
     def refill(self) -> None:
         self._left = self._MOST
 
-    def take(self) -> bool:
-        if self._left < 1:
-            return False
+    @property
+    def has_any(self) -> bool:
+        return self._left >= 1
+
+    def take(self) -> None:
         self._left -= 1
-        return True

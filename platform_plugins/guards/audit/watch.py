@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 logger = get_logger(__name__)
 
-_TOKENS_BETWEEN_LOOKS = 4
+_TOKENS_BETWEEN_LOOKS, _FEWEST_NEW_ROWS = 8, 4
 # Hotter text is meant to be uncertain, so it says nothing of the usual level.
 _USUAL_TEMPERATURE = 1.0
 
@@ -154,7 +154,7 @@ class Watch:
         # So its verifications come to at most twice its own tokens.
         if trail.spent > request.num_tokens:
             return False
-        if len(trail.flags) - trail.verified_rows < _TOKENS_BETWEEN_LOOKS:
+        if len(trail.flags) - trail.verified_rows < _FEWEST_NEW_ROWS:
             return False
         # What a verification has cleared is no sign until the request doubles, or ends.
         has_doubled = request.num_tokens >= 2 * trail.verified_length
@@ -164,11 +164,14 @@ class Watch:
             level, 0 if is_due else trail.cleared_uncertainty
         ):
             return True
-        if (trail.is_loop_cleared and not is_due) or not loops(
-            request.output_token_ids
-        ):
+        if trail.is_loop_cleared and not is_due:
             return False
-        return uncertainty > level or self._loop_ration.take()
+        if uncertainty > level:
+            return loops(request.output_token_ids)
+        if self._loop_ration.has_any and loops(request.output_token_ids):
+            self._loop_ration.take()
+            return True
+        return False
 
     def _verify(self, request: Request, trail: Trail) -> None:
         tokens = tuple(request.all_token_ids[: self._longest])

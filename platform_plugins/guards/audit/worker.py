@@ -110,6 +110,8 @@ class _ScoringOnlyWantedRows(Mixin):
     def compute_prompt_logprobs(
         self, logits_fn: Any, hidden_states: Any, batch: InputBatch, *args: Any
     ) -> Any:
+        if not self.in_progress_prompt_logprobs:  # no request wants any
+            return {}
         compute = partial(
             super().compute_prompt_logprobs, logits_fn, hidden_states, batch, *args
         )

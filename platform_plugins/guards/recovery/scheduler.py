@@ -108,11 +108,12 @@ class RecoveryScheduler(SchedulerPart):
             self.scheduler.reset_prefix_cache(reset_running_requests=True)
 
     def runs_uncompiled(self) -> bool:
-        return self._uncompiled or bool(self._traced())
+        return self._uncompiled or bool(self._retries and self._traced())
 
     def add_orders(self, step: SchedulerOutput, orders: Messages) -> None:
-        traced = [name for name in self._traced() if name in step.num_scheduled_tokens]
-        if traced:
+        if self._retries and (
+            traced := self._traced() & set(step.num_scheduled_tokens)
+        ):
             orders.put(Trace(frozenset(traced)))
 
     def wants_report(self) -> bool:
@@ -176,7 +177,7 @@ class RecoveryScheduler(SchedulerPart):
     def _traced(self) -> set[str]:
         return {
             request.request_id
-            for request, retries in (self._retries.items() if self._retries else ())
+            for request, retries in self._retries.items()
             if request.num_tokens < retries.traced_until and not request.is_finished()
         }
 

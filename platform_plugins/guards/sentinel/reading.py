@@ -17,12 +17,20 @@ _SHORTEST_FLAT_VECTOR = 16
 def take_flags(output: ModelRunnerOutput) -> dict[str, int]:
     """Of each request that has a new token. vLLM would count them as NaNs."""
     flags = output.num_nans_in_logits
-    if not flags or all(0 <= flag < LEAST_READING for flag in flags.values()):
+    if not flags or 0 <= min(flags.values()) <= max(flags.values()) < LEAST_READING:
         return {}
     output.num_nans_in_logits = None
+    if all(output.sampled_token_ids):
+        return flags
     sampled = zip(output.req_ids, output.sampled_token_ids, strict=True)
     # A prompt's earlier chunks have a row of logits too, but emit no token.
     return {name: flags[name] for name, tokens in sampled if tokens}
+
+
+def may_have_faults(output: ModelRunnerOutput, flags: Mapping[str, int]) -> bool:
+    """Most steps have none, and this is quick."""
+    scores = output.prompt_logprobs_dict or output.prompt_token_id_logprobs_dict
+    return bool(scores or output.pooler_output or (flags and min(flags.values()) < 0))
 
 
 def faults_in(

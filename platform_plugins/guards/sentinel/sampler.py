@@ -64,7 +64,7 @@ class RowWatch:
             flags = pack_flags(self._before_grammar, flags)
         self._flags, self._before_grammar = [], None
 
-        num_rows = len(flags)
+        num_rows = flags.numel()
         if num_rows > batch.num_reqs:
             max_rows = output.sampled_token_ids.shape[1]
             flags = first_emitted_flag(

@@ -10,7 +10,11 @@ from vllm.v1.request import Request
 
 from platform_plugins.guards.base import Messages, SchedulerPart
 from platform_plugins.guards.sentinel import EVICTED, FLAGGED
-from platform_plugins.guards.sentinel.reading import faults_in, take_flags
+from platform_plugins.guards.sentinel.reading import (
+    faults_in,
+    may_have_faults,
+    take_flags,
+)
 from platform_plugins.guards.shared.eviction import Scrubber
 from platform_plugins.guards.shared.fault import (
     Fault,
@@ -53,7 +57,20 @@ class SentinelScheduler(SchedulerPart):
             orders.put(Scrub(sorted(dirty)))
 
     def inspect_output(self, output: ModelRunnerOutput, orders: Messages) -> None:
-        requests, flags = self.scheduler.requests, take_flags(output)
+        flags = take_flags(output)
+        if may_have_faults(output, flags):
+            self._act_on_faults(output, flags, orders)
+        readings = []
+        for request_id, flag in flags.items():
+            if flag > 0 and (request := self._taking_output(request_id)) is not None:
+                readings.append((request, flag))
+        if readings:
+            self.dispatcher.call(SchedulerPart.take_readings, readings)
+
+    def _act_on_faults(
+        self, output: ModelRunnerOutput, flags: dict[str, int], orders: Messages
+    ) -> None:
+        requests = self.scheduler.requests
         faults = faults_in(output, flags, requests, self._vocab_size, self._flat)
         for request_id, fault in faults.items():
             if (request := self._taking_output(request_id)) is None:
@@ -69,14 +86,6 @@ class SentinelScheduler(SchedulerPart):
                 self.dispatcher.count_for(request, EVICTED, amount=evicted)
             if not self._hand_over(request, fault, orders):
                 fail_request(self.scheduler, request, fault)
-
-        readings = [
-            (request, flag)
-            for request_id, flag in flags.items()
-            if flag > 0 and (request := self._taking_output(request_id)) is not None
-        ]
-        if readings:
-            self.dispatcher.call(SchedulerPart.take_readings, readings)
 
     def _taking_output(self, request_id: str) -> Request | None:
         """None if vLLM will drop what this step has for it."""

@@ -74,6 +74,8 @@ class Scrubber:
 
     def take(self) -> set[int]:
         """The blocks to zero before the step that has just been scheduled."""
+        if not (self._dirty or self._followed):
+            return set()
         for request, zeroed in list(self._followed.items()):
             if request.is_finished() or request.prefix_cache_hit_limit != 0:
                 del self._followed[request]
