@@ -17,7 +17,7 @@ from tests.support.replies import SPOILING, ask, chat
 from tests.support.server import Server
 
 FLAGS = (*SPOILING, "--kv-cache-memory-bytes=1G", "--max-model-len=512")
-CLIENTS, MOST_COMPARED = 16, 40
+CLIENTS, MOST_COMPARED = 16, 16
 KINDS = ("random", "zero", "heads", "block", "fluent")
 TOPICS = (
     *("rivers", "volcanoes", "bread", "chess", "the moon", "bicycles", "inflation"),
@@ -74,11 +74,12 @@ def healthy(server, name, requests):
     rate = sum(len(reply.tokens) for reply in replies) / (time.time() - started)
     found = re.findall(rf"Verified '\S*{name}\.(\d+)\.\S*': gap (\S+)\.", server.log)
     verified = sorted({int(index) for index, _ in found})
+    late = sum(index >= len(requests) / 2 for index in verified)
     failed = sum(reply.error is not None for reply in replies)
     gap = max((float(gap) for _, gap in found), default=0)
     print(
-        f"  {name}: {len(replies)} sent, {len(verified)} verified, {failed} failed; "
-        f"largest gap {gap}; {rate:.0f} tokens/s",
+        f"  {name}: {len(replies)} sent, {len(verified)} verified ({late} in the "
+        f"second half), {failed} failed; largest gap {gap}; {rate:.0f} tokens/s",
         flush=True,
     )
     return [requests[index] for index in verified]
@@ -90,15 +91,27 @@ def planted(server, count, tokens):
     for number, request in enumerate(requests):
         spoil = KINDS[number % len(KINDS)], chance.randrange(12)
         request |= {"spoil": spoil, "stream": number % 2 == 0, "ignore_eos": True}
-    caught, longest = Counter(), 0
-    for request, reply in zip(requests, send(server, requests), strict=True):
+    lone, replies = requests[: count // 5], []
+    for request in lone:
+        server.probe("threads")  # a call to the workers ends the audit's wariness
+        replies.append(ask(server, **request))
+    report("Each the first fault", lone, replies)
+    report("One after another", requests, send(server, requests))
+
+
+def report(name, requests, replies):
+    caught, lengths = Counter(), [0]
+    for request, reply in zip(requests, replies, strict=True):
         kind, after = request["spoil"]
-        if reply.error:
-            caught[kind] += 1
-            longest = max(longest, len(reply.tokens) - after - 1)
-    for kind in KINDS:
-        print(f"  {kind}: {caught[kind]} of {count // len(KINDS)} caught")
-    print(f"  A stream that was caught carried at most {longest} wrong tokens.")
+        caught[kind] += reply.error is not None
+        if reply.error and request["stream"] and kind != "fluent":
+            lengths.append(len(reply.tokens) - after - 1)
+    counts = ", ".join(f"{kind} {caught[kind]}" for kind in KINDS)
+    print(f"  {name}, caught of {len(requests) // len(KINDS)} each: {counts}.")
+    print(
+        f"    Of {len(lengths) - 1} such streams, {sum(n > 32 for n in lengths)} "
+        f"carried over 32 wrong tokens. The most was {max(lengths)}."
+    )
 
 
 def measure(model, flags, count, faults, tokens):
@@ -106,14 +119,16 @@ def measure(model, flags, count, faults, tokens):
     ordinary = traffic("ordinary", count - count // 4, tokens)
     odd = traffic("odd", count // 4, tokens, ORDINARY + ODD, (0, 1, 1.5, 2))
     with Server(model, *flags, **options) as server:
-        verified = healthy(server, "ordinary", ordinary) + healthy(server, "odd", odd)
+        verified = healthy(server, "ordinary", ordinary)
+        if faults:
+            planted(server, faults, tokens)
+            server.probe("threads")
+        verified += healthy(server, "odd", odd)
         # Neighbours change a request's rounding, so these are compared alone.
         again = verified[:: len(verified) // MOST_COMPARED + 1]
         before = server.log.count("Verified")
         watched = send(server, again, clients=1)
         num_held = server.log.count("Verified") - before
-        if faults:
-            planted(server, faults, tokens)
     unaudited = "--no-audit-every-reply", "--no-audit"
     with Server(model, *flags, *unaudited, show_log=False) as server:
         unwatched = send(server, again, clients=1)

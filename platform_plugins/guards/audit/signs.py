@@ -17,6 +17,8 @@ MARGIN = 0.25
 """In nats: how far above its usual level an uncertainty is far."""
 _FEWEST_REQUESTS, _RECENT_REQUESTS = 8, 256
 _LOOP_TOKENS, _REPEATED_SHARE = 32, 0.6
+_LARGEST_RATION, _RATION_FOR_A_REQUEST = 8.0, 0.005
+_WARY_VERIFICATIONS = 16
 
 
 @dataclass
@@ -46,18 +48,24 @@ class Trail:
         return steps / ENTROPY_STEPS / max(len(flags), FEWEST_ROWS)
 
 
-class UsualLevel:
-    """The peak of uncertainty that 19 in 20 of this server's requests stay under."""
+class UsualLevels:
+    """Of the peaks of uncertainty in this server's recent requests."""
 
     def __init__(self, vocab_size: int) -> None:
         # Until it has seen some: half of the most that there can be.
-        self.value = math.log(vocab_size) / 2
+        self.median = self.fence = self.high = math.log(vocab_size) / 2
         self._peaks: deque[float] = deque(maxlen=_RECENT_REQUESTS)
 
     def add(self, peak: float) -> None:
         self._peaks.append(peak)
-        if (count := len(self._peaks)) >= _FEWEST_REQUESTS:
-            self.value = sorted(self._peaks)[-max(3, count // 20)]
+        if (count := len(self._peaks)) < _FEWEST_REQUESTS:
+            return
+        peaks = sorted(self._peaks)
+        lower, self.median, upper = (peaks[n * count // 4] for n in (1, 2, 3))
+        # 19 in 20 stay under this, whatever the traffic.
+        self.high = peaks[-max(3, count // 20)]
+        # Tukey's, which a few odd requests cannot move.
+        self.fence = upper + (upper - lower)
 
 
 def loops(output: Sequence[int]) -> bool:
@@ -70,24 +78,35 @@ def loops(output: Sequence[int]) -> bool:
     return 1 - len(trigrams) / (len(tokens) - 2) > _REPEATED_SHARE
 
 
-class LoopRation:
-    """Some traffic loops all the time, as benchmarks do. A model that is sure of its
-    loop is verified only while such loops are rare, or have lately been faults."""
+class Signs:
+    """Says which requests earn a verification."""
 
-    _MOST, _EARNED_BY_A_REQUEST = 4.0, 0.02
+    def __init__(self, vocab_size: int) -> None:
+        self.levels = UsualLevels(vocab_size)
+        # Weak signs are rationed, since some traffic shows them all the time.
+        self._ration = _LARGEST_RATION
+        self._wariness = 0
+        """How many more verifications must agree, since one has not."""
 
-    def __init__(self) -> None:
-        self._left = self._MOST
+    def note_request(self) -> None:
+        self._ration = min(_LARGEST_RATION, self._ration + _RATION_FOR_A_REQUEST)
 
-    def earn(self) -> None:
-        self._left = min(self._MOST, self._left + self._EARNED_BY_A_REQUEST)
+    def note_verdict(self, was_wrong: bool) -> None:
+        self._wariness = (
+            _WARY_VERIFICATIONS if was_wrong else max(self._wariness - 1, 0)
+        )
 
-    def refill(self) -> None:
-        self._left = self._MOST
+    def forget_faults(self) -> None:
+        self._wariness = 0
 
-    @property
-    def has_any(self) -> bool:
-        return self._left >= 1
-
-    def take(self) -> None:
-        self._left -= 1
+    def are_shown(self, uncertainty: float, output: Sequence[int]) -> bool:
+        levels = self.levels
+        if uncertainty > MARGIN + levels.high:
+            return True
+        if self._wariness:  # faults seldom come alone
+            return uncertainty > levels.median or loops(output)
+        if self._ration < 1:
+            return uncertainty > levels.high and loops(output)
+        if is_weak := uncertainty > MARGIN + levels.fence or loops(output):
+            self._ration -= 1
+        return is_weak

@@ -17,9 +17,8 @@ from platform_plugins.guards.audit.signs import (
     FEWEST_ROWS,
     MARGIN,
     WINDOW,
-    LoopRation,
+    Signs,
     Trail,
-    UsualLevel,
     loops,
 )
 from platform_plugins.guards.audit.verification import Finding, Verification
@@ -53,8 +52,7 @@ class Watch:
         self._every_reply = self._guards.options.audit_every_reply
         # None for a request that cannot be verified.
         self._trails: WeakKeyDictionary[Request, Trail | None] = WeakKeyDictionary()
-        self._level = UsualLevel(scheduler.vllm_config.model_config.get_vocab_size())
-        self._loop_ration = LoopRation()
+        self._signs = Signs(scheduler.vllm_config.model_config.get_vocab_size())
         self._spoilt_prefixes: LRUCache[BlockHash, None] = LRUCache(4096)
         self.verifying: dict[Request, Client] = {}
 
@@ -74,7 +72,7 @@ class Watch:
             trail.flags.append(flag)
 
     def request_finished(self, request: Request) -> None:
-        self._loop_ration.earn()
+        self._signs.note_request()
         if trail := self._trails.get(request):
             self._look_at(request, trail)
             if request not in self.verifying:
@@ -97,6 +95,7 @@ class Watch:
 
     def forget_all(self) -> None:
         """What was decoded so far may be of other weights than a prefill would have."""
+        self._signs.forget_faults()
         for request in [*self._scheduler.requests.values(), *self.verifying]:
             self._trails[request] = None
             if client := self.verifying.get(request):
@@ -159,19 +158,11 @@ class Watch:
         # What a verification has cleared is no sign until the request doubles, or ends.
         has_doubled = request.num_tokens >= 2 * trail.verified_length
         is_due = has_doubled or request.is_finished()
-        level = self._level.value
-        if uncertainty > MARGIN + max(
-            level, 0 if is_due else trail.cleared_uncertainty
-        ):
-            return True
-        if trail.is_loop_cleared and not is_due:
-            return False
-        if uncertainty > level:
-            return loops(request.output_token_ids)
-        if self._loop_ration.has_any and loops(request.output_token_ids):
-            self._loop_ration.take()
-            return True
-        return False
+        is_new = is_due or uncertainty > MARGIN + trail.cleared_uncertainty
+        may_loop = is_due or not trail.is_loop_cleared
+        return self._signs.are_shown(
+            uncertainty if is_new else 0, request.output_token_ids if may_loop else ()
+        )
 
     def _verify(self, request: Request, trail: Trail) -> None:
         tokens = tuple(request.all_token_ids[: self._longest])
@@ -200,6 +191,7 @@ class Watch:
             self._guards.count(VERIFIED)
         trail.spent += found.spent
         logger.debug("Verified %r: gap %.4f.", request.request_id, found.gap)
+        self._signs.note_verdict(was_wrong=bool(found.source))
         if found.source:
             self._catch(request, trail, found)
             return
@@ -216,7 +208,6 @@ class Watch:
     def _catch(self, request: Request, trail: Trail, found: Finding) -> None:
         self._trails[request] = None
         self._guards.count(DISAGREEMENTS)
-        self._loop_ration.refill()
         action = "fails" if self._enforcing else "would fail"
         # %r, because a client can choose part of its request id.
         logger.error("The audit %s request %r. %s", action, request.request_id, found)
@@ -233,8 +224,7 @@ class Watch:
     def _learn_from(self, request: Request, trail: Trail) -> None:
         is_usual = request.sampling_params.temperature <= _USUAL_TEMPERATURE
         if is_usual and len(trail.flags) >= FEWEST_ROWS:
-            logger.debug("Peak: %.3f, usually %.3f.", trail.peak, self._level.value)
-            self._level.add(trail.peak)
+            self._signs.levels.add(trail.peak)
 
 
 @cache
