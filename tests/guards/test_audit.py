@@ -99,10 +99,11 @@ def test_a_bad_hit_in_a_model_that_goes_round_in_circles():
 
 @full
 def test_it_says_when_the_dtype_is_too_coarse_to_tell():
-    with Server(PYTHIA, *SMALL, "--dtype=bfloat16") as server:
+    flags = (*SMALL, "--max-model-len=512")
+    with Server(PYTHIA, *flags, "--dtype=bfloat16") as server:
         assert "The audit passes" not in server.log
         (flag,) = re.findall(r"bfloat16 is too coarse.* Serve with (.*)\.", server.log)
-    with Server(PYTHIA, *SMALL, *flag.split()) as server:
+    with Server(PYTHIA, *flags, *flag.split()) as server:
         assert float(re.search(r"and (\S+) are allowed", server.log)[1]) < 1
 
 
@@ -244,11 +245,12 @@ def test_while_serving(model):
         assert server.metric(DISAGREED) == 0
 
         # Other requests' values in a cached prefix: evicted, and nothing worse.
+        # These answers are too short to show a sign, so only the sample finds it.
         server.probe("swap_blocks")
-        spoilt = server.complete(LONG, 20, logprobs=0, ignore_eos=True)
+        spoilt = server.complete(LONG, 3, logprobs=0, ignore_eos=True)
         with pytest.raises(AssertionError):
             assert_greedy(model, spoilt, "float16")
-        wait_for(lambda: server.complete(LONG, 20) and server.metric(DISAGREED))
+        wait_for(lambda: server.complete(LONG, 3) and server.metric(DISAGREED))
         wait_for(lambda: "start-up check passes" in server.log)
         assert_greedy(model, server.complete(LONG, 8, logprobs=0), "float16")
         assert server.healthy()

@@ -20,12 +20,16 @@ from tests.support.server import PROBE, Server
 pytestmark = pytest.mark.each_release
 
 FLAGS = (*SMALL, *PROBE, "--dtype=float16")
+# It is called only while the sentinel is on.
+_READING = "audit", "scheduler", "take_readings"
 # A server has one failing hook from each. Recovery goes off with the sentinel.
 _LANES = (
     hooks("sentinel") + hooks("recovery"),
-    *map(hooks, ("preflight", "headroom", "runaway", "audit")),
+    *map(hooks, ("preflight", "headroom", "runaway")),
+    [hook for hook in hooks("audit") if hook != _READING],
 )
 ROUNDS = [list(filter(None, failing)) for failing in zip_longest(*_LANES)]
+ROUNDS.append([_READING])
 
 
 @pytest.fixture

@@ -110,7 +110,7 @@ def test_decoding_that_goes_wrong_only_past_2000_tokens(card):
 
 
 def test_the_error_allows_a_retry(checkpoints):
-    body = {"prompt": PROMPT, "max_tokens": 20, "ignore_eos": True}
+    body = {"prompt": PROMPT, "max_tokens": 20, "ignore_eos": True, "temperature": 0}
     with Server(checkpoints.tiny("qwen3"), *TINY) as server:
         reply = server.post("/v1/completions", **body, request_id="spoil.random.0.")
         assert reply.status_code == 500
@@ -225,7 +225,7 @@ def test_with_an_image(checkpoints):
     body = {"messages": [{"role": "user", "content": content}], "max_tokens": 20}
     with Server(model, *TINY, "--mm-encoder-attn-backend=TORCH_SDPA") as server:
         for name, status in (("a", 200), ("b", 200), ("spoil.random.0.", 500)):
-            more = {"request_id": name, "ignore_eos": True}
+            more = {"request_id": name, "ignore_eos": True, "temperature": 0}
             reply = server.post("/v1/chat/completions", **body, **more)
             assert reply.status_code == status
         wait_for(lambda: server.metric(VERIFIED) == 3, 10)

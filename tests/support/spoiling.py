@@ -61,7 +61,10 @@ class _Victim:
 
 
 def _noise(values):
-    return torch.randn_like(values) * values.float().std().to(values.dtype)
+    on_host = values.cpu().float()
+    return (
+        (torch.randn_like(on_host) * on_host.std()).to(values.dtype).to(values.device)
+    )
 
 
 @torch.inference_mode()
