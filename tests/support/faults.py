@@ -178,7 +178,7 @@ class Faults:
             logits, (batch,) = compute(hidden_states), batches
             positions = batch.positions[batch.logits_indices].tolist()
             for row, request in enumerate(batch.req_ids):
-                script = scripts[request.split("-")[1]]
+                script = scripts.get(request.split("-")[1], ())
                 first = runner.req_states.prompt_len.np[batch.idx_mapping_np[row]] - 1
                 if 0 <= positions[row] - first < len(script):
                     logits[row, script[positions[row] - first]] += 100

@@ -67,6 +67,7 @@ class SleepingAllocator:
         return nullcontext(torch.cpu.graph_pool_handle())
 
     def sleep(self, offload_tags, discardable=()):
+        gc.unfreeze()  # or what vLLM made at start-up would not be listed
         for item in gc.get_objects():
             if issubclass(type(item), torch.nn.Parameter):
                 storage = item.untyped_storage()
