@@ -98,9 +98,10 @@ def scan_rows(
 def _readings(logits: torch.Tensor) -> torch.Tensor:
     logprobs = logits.log_softmax(-1, dtype=torch.float32)
     logprob, token = logprobs.max(dim=-1)
-    roots = logprobs.mul_(0.5).exp_().sum(dim=-1)
+    flattened = logprobs.mul_(0.5).log_softmax(-1).amax(dim=-1)
+    nats = torch.sub(logprob, flattened, alpha=2)
     surprisal = (0.5 - LOGPROB_STEPS * logprob).to(torch.int32)
-    entropy = (1.5 + 2 * ENTROPY_STEPS * roots.log()).to(torch.int32)
+    entropy = (1.5 + ENTROPY_STEPS * nats).to(torch.int32)
     lower = torch.add(token.to(torch.int32) % NUM_TOKENS, surprisal, alpha=NUM_TOKENS)
     return torch.add(lower, entropy, alpha=LEAST_READING)
 

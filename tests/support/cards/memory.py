@@ -7,8 +7,9 @@ import ctypes
 import gc
 import mmap
 import types
+import weakref
 from collections import defaultdict
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 
 import torch
 
@@ -60,19 +61,23 @@ def _anonymous(address, size, protection):
 class SleepingAllocator:
     """The methods of vLLM's `CuMemAllocator`. What it discards wakes as zeros."""
 
+    _parameters = weakref.WeakValueDictionary()
+
+    @contextmanager
     def use_memory_pool(self, tag=None):
-        return nullcontext()
+        yield
+        # Now, since the collector no longer lists them once vLLM has frozen its heap.
+        for item in gc.get_objects():
+            if issubclass(type(item), torch.nn.Parameter) and not item.is_meta:
+                self._parameters[id(item)] = item
 
     def cudagraph_pool(self):
         return nullcontext(torch.cpu.graph_pool_handle())
 
     def sleep(self, offload_tags, discardable=()):
-        gc.unfreeze()  # or what vLLM made at start-up would not be listed
-        for item in gc.get_objects():
-            if issubclass(type(item), torch.nn.Parameter):
-                storage = item.untyped_storage()
-                if not item.is_meta and storage.data_ptr() in discardable:
-                    storage.fill_(0)
+        for parameter in self._parameters.values():
+            if (storage := parameter.untyped_storage()).data_ptr() in discardable:
+                storage.fill_(0)
 
     def wake_up(self, tags=None):
         pass
