@@ -64,7 +64,7 @@ class UsualLevels:
         lower, self.median, upper = (peaks[n * count // 4] for n in (1, 2, 3))
         # 19 in 20 stay under this, whatever the traffic.
         self.high = peaks[-max(3, count // 20)]
-        # Tukey's, which a few odd requests cannot move.
+        # From the quartiles, so that a few odd requests cannot move it.
         self.fence = upper + (upper - lower)
 
 

@@ -111,9 +111,9 @@ class RecoveryScheduler(SchedulerPart):
         return self._uncompiled or bool(self._retries and self._traced())
 
     def add_orders(self, step: SchedulerOutput, orders: Messages) -> None:
-        if self._retries and (
-            traced := self._traced() & set(step.num_scheduled_tokens)
-        ):
+        if not self._retries:
+            return
+        if traced := self._traced().intersection(step.num_scheduled_tokens):
             orders.put(Trace(frozenset(traced)))
 
     def wants_report(self) -> bool:
