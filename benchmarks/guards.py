@@ -2,13 +2,14 @@
 
 import argparse
 import re
+import time
 from functools import partial
 from pathlib import Path
 
 import psutil
 import requests
 
-from benchmarks import load
+from benchmarks import load, watch
 from benchmarks.report import Comparison, take_turns
 from tests.support.models import SMOLLM2
 from tests.support.server import Server
@@ -16,6 +17,7 @@ from tests.support.server import Server
 # Never satisfied, so that every stream is equally long with the runaway guard watching.
 GRAMMAR = {"ignore_eos": False, "structured_outputs": {"regex": "([a-z]+ )+\\x01"}}
 _LOADS = {"1 at once": (1, {}), "16 at once": (16, {}), "16 grammars": (16, GRAMMAR)}
+_CHATS_TO_LEARN_FROM, _CHATS_IN_A_ROUND, _CHAT_TOKENS = 200, 200, 48
 
 
 def peak_memory(server):
@@ -31,13 +33,14 @@ def guards(args, model=SMOLLM2, flags=()):
     )
     timer = ("--worker-extension-cls", "benchmarks.guard_timer.GuardTimer")
     with serve(*timer, env={"VLLM_SERVER_DEV_MODE": "1"}) as server:
+        yield from _ordinary_chats(server, args.rounds)
         for name, (clients, parameters) in _LOADS.items():
             load.seconds(server.url, clients, 16, 4, **parameters)
-            _guard_seconds(server)
+            _seconds(server, "guard")
             whole, without = [], []
             for _ in range(args.rounds):
                 whole.append(load.seconds(server.url, clients, 16, 96, **parameters))
-                without.append(whole[-1] - _guard_seconds(server))
+                without.append(whole[-1] - _seconds(server, "guard"))
             name = f"Guards on / less their own time, {name}"
             yield Comparison(name, "s", whole, without, 0.99, less_is_better=True)
 
@@ -53,8 +56,25 @@ def guards(args, model=SMOLLM2, flags=()):
         )
 
 
-def _guard_seconds(server):
-    body = {"method": "guard_seconds"}
+def _ordinary_chats(server, rounds):
+    """All in one figure, since a round has too few suspects for a median."""
+    watch.send(server, watch.traffic("first", _CHATS_TO_LEARN_FROM, _CHAT_TOKENS))
+    _seconds(server, "guard"), _seconds(server, "audit")
+    started = time.perf_counter()
+    watch.send(server, watch.traffic("next", rounds * _CHATS_IN_A_ROUND, _CHAT_TOKENS))
+    whole = time.perf_counter() - started
+    own, audit = _seconds(server, "guard"), _seconds(server, "audit")
+    for name, ours, goal in (
+        ("their own time", own, 0.99),
+        ("the audit's requests", audit, 0.995),
+        ("both", own + audit, 0.985),
+    ):
+        name = f"Guards on / less {name}, chats"
+        yield Comparison(name, "s", [whole], [whole - ours], goal, less_is_better=True)
+
+
+def _seconds(server, whose):
+    body = {"method": f"{whose}_seconds"}
     reply = requests.post(f"{server.url}/collective_rpc", json=body, timeout=60)
     reply.raise_for_status()
     return float(reply.json()["results"][0])

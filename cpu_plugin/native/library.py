@@ -28,7 +28,7 @@ class Library:
         self.rms_norm = _void(layers.rms_norm, *[c_void_p] * 5, *rows, c_float, c_int)
         self.swiglu = _void(layers.swiglu, c_void_p, c_void_p, *rows)
         self.scan_rows = _void(
-            row_scan.scan_rows, c_void_p, c_void_p, *[c_int64] * 3, *[c_int] * 5
+            row_scan.scan_rows, *[c_void_p] * 3, *[c_int64] * 4, *[c_int] * 6
         )
         self.rotate = _void(
             layers.rotate, *[c_void_p] * 4, *[c_int64] * 6, *[c_int] * 3

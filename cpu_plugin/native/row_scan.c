@@ -5,8 +5,9 @@
 #include "vectors.h"
 
 // As RowState.
-enum { HEALTHY = 0, NOT_A_NUMBER = -1, INFINITE = -2, ALL_MASKED = -3, FLAT = -4 };
+enum { HEALTHY = 0, NOT_A_NUMBER = -1, INFINITE = -2, ALL_MASKED = -3, FLAT = -4, NUM_STATES = 5 };
 enum { NUM_TOKENS = 1 << 18, LEAST_READING = 1 << 25, LOGPROB_STEPS = 8, ENTROPY_STEPS = 4 };
+enum { STRETCH = 16 * LANES };
 
 // Of finite values. A healthy row differs within its first few.
 INLINE int is_flat(const void *row, int64_t width, Type type) {
@@ -61,18 +62,37 @@ INLINE Floats higher(Floats a, Floats b) {
 #endif
 }
 
-INLINE float peak_of(const void *row, int64_t width, Type type) {
+typedef struct {
+  float value;
+  int64_t token;
+} Peak;
+
+INLINE Floats highest_in(const void *stretch, Type type) {
   Floats highs[4];
-  UNROLL for (int i = 0; i < 4; i++) highs[i] = (Floats){0} - __builtin_inff();
-  int64_t done = 0;
-  for (; done + 4 * LANES <= width; done += 4 * LANES)
-    UNROLL for (int i = 0; i < 4; i++)
-      highs[i] = higher(highs[i], load(at(row, done, type), i * LANES, 4 * LANES, type));
-  Floats all = higher(higher(highs[0], highs[1]), higher(highs[2], highs[3]));
-  for (; done < width; done += LANES) all = higher(all, load_logits(row, done, width, type));
-  float peak = all[0];
-  for (int lane = 1; lane < LANES; lane++) peak = MAX(peak, all[lane]);
-  return peak;
+  UNROLL for (int i = 0; i < 4; i++) highs[i] = load(stretch, i * LANES, STRETCH, type);
+  UNROLL for (int i = 4; i < STRETCH / LANES; i++)
+    highs[i % 4] = higher(highs[i % 4], load(stretch, i * LANES, STRETCH, type));
+  return higher(higher(highs[0], highs[1]), higher(highs[2], highs[3]));
+}
+
+// Each lane remembers only the stretch of its highest value, which is then searched.
+INLINE Peak peak_of(const void *row, int64_t width, Type type) {
+  Floats highs = (Floats){0} - __builtin_inff();
+  Words starts = {0};
+  for (int64_t done = 0; done < width;) {
+    const int is_whole = done + STRETCH <= width;
+    const Floats values = is_whole ? highest_in(at(row, done, type), type)
+                                   : load_logits(row, done, width, type);
+    starts = choose(values > highs, (Words){0} + (uint32_t)done, starts);
+    highs = higher(values, highs);
+    done += is_whole ? STRETCH : LANES;
+  }
+  int best = 0;
+  for (int lane = 1; lane < LANES; lane++) best = highs[lane] > highs[best] ? lane : best;
+  int64_t start = starts[best];
+  while (start + LANES < width && load_logits(row, start, width, type)[best] != highs[best])
+    start += LANES;
+  return (Peak){highs[best], start + best};
 }
 
 // exp(x / 2) for x <= 0, within 0.3%. That is finer than a reading, and twice as fast as
@@ -86,46 +106,56 @@ INLINE Floats rough_root(Floats x) {
 
 typedef struct {
   Floats totals, roots;
-  Words ends;  // just past the start of a vector in which this lane has the peak
 } Sums;
 
-INLINE void add_to(Sums *sums, Floats below_peak, uint32_t start) {
+INLINE void add_to(Sums *sums, Floats below_peak) {
   const Floats root = rough_root(below_peak);
   sums->totals += root * root;
   sums->roots += root;
-  sums->ends = choose(below_peak == 0, (Words){0} + start + 1, sums->ends);
 }
 
 // Of a healthy row, which its scan has left in the cache.
 INLINE int32_t read_row(const void *row, int64_t width, Type type) {
-  const float peak = peak_of(row, width, type);
-  Sums sums = {0};
+  const Peak peak = peak_of(row, width, type);
+  Sums even = {0}, odd = {0};
   int64_t done = 0;
-  for (; done + LANES <= width; done += LANES)
-    add_to(&sums, load(at(row, done, type), 0, LANES, type) - peak, done);
-  if (done < width) add_to(&sums, load_logits(row, done, width, type) - peak, done);
-  int lane = 0;
-  while (!sums.ends[lane]) lane++;
-  const float surprisal = logf(sum_lanes(sums.totals));
-  const float entropy = 2 * logf(sum_lanes(sums.roots)) - surprisal;
-  return (sums.ends[lane] - 1 + lane) % NUM_TOKENS +
+  for (; done + 2 * LANES <= width; done += 2 * LANES) {
+    add_to(&even, load(at(row, done, type), 0, 2 * LANES, type) - peak.value);
+    add_to(&odd, load(at(row, done, type), LANES, 2 * LANES, type) - peak.value);
+  }
+  for (; done < width; done += LANES)
+    add_to(&even, load_logits(row, done, width, type) - peak.value);
+  const float surprisal = logf(sum_lanes(even.totals + odd.totals));
+  const float entropy = 2 * logf(sum_lanes(even.roots + odd.roots)) - surprisal;
+  return peak.token % NUM_TOKENS +
          (int32_t)(surprisal * LOGPROB_STEPS + 0.5f) * NUM_TOKENS +
          (int32_t)(entropy * ENTROPY_STEPS + 1.5f) * LEAST_READING;
 }
 
-INLINE int32_t flag_row(const void *row, int64_t width, Type type, int flat, int read) {
+INLINE int32_t flag_of(const void *row, int64_t width, Type type, int flat, int read) {
   const int32_t state = scan_row(row, width, type, flat);
   return read && state == HEALTHY ? read_row(row, width, type) : state;
 }
 
-void scan_rows(void *logits, int32_t *states, int64_t num_rows, int64_t width,
-               int64_t stride, Type type, int blank, int flat, int read, int num_threads) {
+static int32_t flag_row(const void *row, int64_t width, Type type, int flat, int read) {
+  return type == FLOAT32   ? flag_of(row, width, FLOAT32, flat, read)
+         : type == FLOAT16 ? flag_of(row, width, FLOAT16, flat, read)
+                           : flag_of(row, width, BFLOAT16, flat, read);
+}
+
+// `raw` may be null.
+void scan_rows(void *logits, void *raw, int32_t *flags, int64_t num_rows, int64_t width,
+               int64_t stride, int64_t raw_stride, Type type, Type raw_type, int blank,
+               int flat, int read, int num_threads) {
 #pragma omp parallel for num_threads(num_threads) if (num_rows > 2)
   for (int64_t index = 0; index < num_rows; index++) {
     void *row = at(logits, index * stride, type);
-    states[index] = type == FLOAT32   ? flag_row(row, width, FLOAT32, flat, read)
-                    : type == FLOAT16 ? flag_row(row, width, FLOAT16, flat, read)
-                                      : flag_row(row, width, BFLOAT16, flat, read);
-    if (blank && states[index] < HEALTHY) memset(row, 0, width * size_of(type));
+    const int32_t flag = flags[index] = flag_row(row, width, type, flat && !raw, read && !raw);
+    if (raw) {  // as pack_flags
+      const int32_t from_model =
+          flag_row(at(raw, index * raw_stride, raw_type), width, raw_type, flat, read);
+      flags[index] = flag == HEALTHY ? from_model : MIN(from_model, 0) + NUM_STATES * flag;
+    }
+    if (blank && flag < HEALTHY) memset(row, 0, width * size_of(type));
   }
 }

@@ -14,23 +14,25 @@ def scan_rows(
     raw: torch.Tensor | None = None,
     read: bool = False,
 ) -> torch.Tensor:
-    if raw is not None:
-        from_model = scan_rows(raw, False, flat, read=read)
-        return row_scan.pack_flags(from_model, scan_rows(logits, blank, False))
-    (num_rows, width), (stride, step) = logits.shape, logits.stride()
-    if step != 1:
-        return row_scan.scan_rows(logits, blank, flat, read=read)
-    states = logits.new_empty(num_rows, dtype=torch.int32)
+    from_model = logits if raw is None else raw
+    (stride, step), (raw_stride, raw_step) = logits.stride(), from_model.stride()
+    if step != 1 or raw_step != 1:
+        return row_scan.scan_rows(logits, blank, flat, raw, read)
+    num_rows, width = logits.shape
+    flags = logits.new_empty(num_rows, dtype=torch.int32)
     library.load().scan_rows(
         logits.data_ptr(),
-        states.data_ptr(),
+        None if raw is None else raw.data_ptr(),
+        flags.data_ptr(),
         num_rows,
         width,
         stride,
+        raw_stride,
         TYPES[logits.dtype],
+        TYPES[from_model.dtype],
         blank,
         flat,
         read,
         torch.get_num_threads(),
     )
-    return states
+    return flags

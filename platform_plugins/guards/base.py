@@ -159,7 +159,7 @@ class SchedulerPart(Part):
     def inspect_output(self, output: ModelRunnerOutput, orders: Messages) -> None:
         """Before vLLM, a grammar or a client sees it."""
 
-    def take_readings(self, readings: list[tuple[Request, int]]) -> None:
+    def take_readings(self, flags: dict[str, int]) -> None:
         """The sentinel's, of the row that each request's next token comes from."""
 
     def request_added(self, request: Request) -> None:
@@ -176,7 +176,7 @@ class SchedulerPart(Part):
         return False
 
     def should_stop(self, request: Request) -> bool:
-        """After each new token. A part that says yes has set the request's status."""
+        """After each token under a grammar. A part that says yes has set its status."""
         return False
 
     def request_finished(self, request: Request) -> None:

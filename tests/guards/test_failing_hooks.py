@@ -112,7 +112,7 @@ def test_hooks_that_fail_as_their_guard_goes_off(serve, checkpoints):
         ("headroom", "worker", "before_step"),
         ("recovery", "worker", "before_step"),
         ("runaway", "api", "check_params"),
-        ("runaway", "scheduler", "should_stop"),
+        ("runaway", "scheduler", "inspect_output"),
         ("audit", "scheduler", "request_finished"),
     ]
     then = [(guard, role, "turn_off") for guard, role, _ in first]

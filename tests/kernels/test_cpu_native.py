@@ -115,6 +115,26 @@ def test_the_row_scan_is_the_plain_one(dtype, width, blank):
     assert padded[:, width:].isnan().all()
 
 
+@each_dtype
+@pytest.mark.parametrize("width", [5, 1003, 4099])
+def test_the_row_scan_reads_the_raw_row_and_blanks_the_processed(dtype, width):
+    raw = torch.randn(7, width + 3).to(dtype)[:, :width]
+    likeliest = [0, width // 2, width - 1]
+    raw[[0, 1, 2], likeliest] = 9
+    raw[3, -1], raw[4] = torch.nan, 1
+    processed = raw.float() / 0.7
+    processed[1, likeliest[1]], processed[5] = -torch.inf, -torch.inf
+    processed[6, 0] = torch.inf
+    expected = processed.clone()
+    flags = row_scan.scan_rows(processed, True, True, raw, True)
+    assert torch.equal(flags[3:], plain.scan_rows(expected, True, True, raw, True)[3:])
+    assert torch.equal(processed, expected)
+    readings = [plain.Reading.of(flag) for flag in flags[:3].tolist()]
+    assert [reading.token for reading in readings] == likeliest
+    logprobs = raw[:3].float().log_softmax(-1).amax(-1).tolist()
+    assert [r.logprob for r in readings] == pytest.approx(logprobs, abs=0.07)
+
+
 @pytest.mark.parametrize("width", [100, 1024, 50257])
 def test_argmax_takes_the_same_of_ties_and_nans(width):
     logits = torch.randn(6, width).round().half()

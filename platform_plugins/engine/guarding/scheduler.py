@@ -136,7 +136,7 @@ class GuardedScheduler(Mixin):
         self, request: Request, *args: Any, **kw: Any
     ) -> Any:
         tokens, stopped = super()._update_request_with_output(request, *args, **kw)
-        if not stopped:
+        if request.structured_output_request and not stopped:
             stopped = self.guards.any_says_yes(SchedulerPart.should_stop, request)
         if stopped:
             self.guards.call(SchedulerPart.request_finished, request)

@@ -235,8 +235,8 @@ class _HidingRequests(Mixin):
 
     def make_stats(self, *args: Any, **kwargs: Any) -> Any:
         stats = super().make_stats(*args, **kwargs)
-        if stats is None:
-            return None
+        if stats is None or not self.audit_clients:
+            return stats
         for request in (r for c in self.audit_clients for r in c.requests.values()):
             if request.status == RequestStatus.RUNNING:
                 stats.num_running_reqs -= 1

@@ -141,9 +141,9 @@ class AuditScheduler(SchedulerPart):
         if self._watch:
             self._watch.request_added(request)
 
-    def take_readings(self, readings: list[tuple[Request, int]]) -> None:
+    def take_readings(self, flags: dict[str, int]) -> None:
         if self._watch:
-            self._watch.take_readings(readings)
+            self._watch.take_readings(flags)
 
     def before_own_step(self) -> None:
         if self._watch:

@@ -13,11 +13,11 @@ from platform_plugins.kernels.row_scan import ENTROPY_STEPS, LEAST_READING
 WINDOW = 16
 FEWEST_ROWS = 8
 """A shorter window counts as this long, or one odd row would make a sign."""
-MARGIN = 0.25
-"""In nats: how far above its usual level an uncertainty is far."""
+MARGIN, _WIDE_MARGIN = 0.25, 0.45
+"""In nats above its usual level, where an uncertainty is a weak and a strong sign."""
 _FEWEST_REQUESTS, _RECENT_REQUESTS = 8, 256
 _LOOP_TOKENS, _REPEATED_SHARE = 32, 0.6
-_LARGEST_RATION, _RATION_FOR_A_REQUEST = 8.0, 0.005
+_LARGEST_RATION, _RATION_FOR_A_REQUEST = 8.0, 0.0025
 _WARY_VERIFICATIONS = 16
 
 
@@ -101,12 +101,15 @@ class Signs:
 
     def are_shown(self, uncertainty: float, output: Sequence[int]) -> bool:
         levels = self.levels
-        if uncertainty > MARGIN + levels.high:
+        if uncertainty > _WIDE_MARGIN + levels.high:
             return True
         if self._wariness:  # faults seldom come alone
             return uncertainty > levels.median or loops(output)
         if self._ration < 1:
             return uncertainty > levels.high and loops(output)
-        if is_weak := uncertainty > MARGIN + levels.fence or loops(output):
+        # Half is kept for loops and outliers, which no other sign would show.
+        has_spare = self._ration > _LARGEST_RATION / 2
+        level = min(levels.fence, levels.high) if has_spare else levels.fence
+        if is_weak := uncertainty > MARGIN + level or loops(output):
             self._ration -= 1
         return is_weak

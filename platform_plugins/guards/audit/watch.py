@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import cache, partial
 from typing import TYPE_CHECKING
-from weakref import WeakKeyDictionary
 
 from cachetools import LRUCache
 from vllm.v1.request import Request, RequestStatus
@@ -23,7 +22,7 @@ from platform_plugins.guards.audit.signs import (
 )
 from platform_plugins.guards.audit.verification import Finding, Verification
 from platform_plugins.guards.shared.eviction import cached_ids, evict_cached
-from platform_plugins.guards.shared.fault import OwnRequest
+from platform_plugins.guards.shared.fault import OwnRequest, takes_output
 from platform_plugins.log import get_logger
 
 if TYPE_CHECKING:
@@ -38,6 +37,8 @@ _USUAL_TEMPERATURE = 1.0
 
 
 class Watch:
+    """Gives each request an `audit_trail`, which is None if it cannot be verified."""
+
     def __init__(
         self,
         scheduler: Scheduler,
@@ -50,19 +51,19 @@ class Watch:
         self._longest = longest - EXTRA_TOKENS - 1
         self._enforcing = self._guards.options.enforcing
         self._every_reply = self._guards.options.audit_every_reply
-        # None for a request that cannot be verified.
-        self._trails: WeakKeyDictionary[Request, Trail | None] = WeakKeyDictionary()
         self._signs = Signs(scheduler.vllm_config.model_config.get_vocab_size())
         self._spoilt_prefixes: LRUCache[BlockHash, None] = LRUCache(4096)
         self.verifying: dict[Request, Client] = {}
 
-    def take_readings(self, readings: list[tuple[Request, int]]) -> None:
-        for request, flag in readings:
-            try:
-                trail = self._trails[request]
-            except KeyError:
-                trail = self._trails[request] = self._begin(request)
-            if trail is None:
+    def take_readings(self, flags: dict[str, int]) -> None:
+        requests = self._scheduler.requests
+        for name, flag in flags.items():
+            request = requests.get(name)
+            if flag <= 0 or request is None or not takes_output(request):
+                continue
+            if not hasattr(request, "audit_trail"):
+                request.audit_trail = self._begin(request)
+            if (trail := request.audit_trail) is None:
                 continue
             position = request.num_tokens
             if position >= trail.next_look:
@@ -73,7 +74,7 @@ class Watch:
 
     def request_finished(self, request: Request) -> None:
         self._signs.note_request()
-        if trail := self._trails.get(request):
+        if trail := getattr(request, "audit_trail", None):
             self._look_at(request, trail)
             if request not in self.verifying:
                 self._learn_from(request, trail)
@@ -90,14 +91,14 @@ class Watch:
             request.prefix_cache_hit_limit = limit
 
     def has_hit_a_cache(self, request: Request) -> bool:
-        trail = self._trails.get(request)
+        trail = getattr(request, "audit_trail", None)
         return trail is not None and trail.cached + trail.loaded > 0
 
     def forget_all(self) -> None:
         """What was decoded so far may be of other weights than a prefill would have."""
         self._signs.forget_faults()
         for request in [*self._scheduler.requests.values(), *self.verifying]:
-            self._trails[request] = None
+            request.audit_trail = None
             if client := self.verifying.get(request):
                 client.cancel("The engine was paused, or its workers were called.")
             self._scheduler.outbox.release(request)
@@ -184,7 +185,7 @@ class Watch:
         if found is None or found.failure:
             why = found.failure if found else client.excuse
             logger.warning("The audit cannot verify %r. %s", request.request_id, why)
-            self._trails[request] = None
+            request.audit_trail = None
             self._scheduler.outbox.release(request)
             return
         if not trail.spent:
@@ -206,7 +207,7 @@ class Watch:
             self._scheduler.outbox.hold(request)
 
     def _catch(self, request: Request, trail: Trail, found: Finding) -> None:
-        self._trails[request] = None
+        request.audit_trail = None
         self._guards.count(DISAGREEMENTS)
         action = "fails" if self._enforcing else "would fail"
         # %r, because a client can choose part of its request id.

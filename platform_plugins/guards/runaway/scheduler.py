@@ -60,7 +60,7 @@ class RunawayScheduler(SchedulerPart):
         self._fail_dropped()
 
     def should_stop(self, request: Request) -> bool:
-        if not request.use_structured_output or self._tokenizer is None:
+        if self._tokenizer is None:
             return False
         if (cause := self._runaway_cause(request)) is None:
             return False

@@ -17,7 +17,7 @@ _SHORTEST_FLAT_VECTOR = 16
 def take_flags(output: ModelRunnerOutput) -> dict[str, int]:
     """Of each request that has a new token. vLLM would count them as NaNs."""
     flags = output.num_nans_in_logits
-    if not flags or 0 <= min(flags.values()) <= max(flags.values()) < LEAST_READING:
+    if not flags or not any(f < 0 or f >= LEAST_READING for f in flags.values()):
         return {}
     output.num_nans_in_logits = None
     if all(output.sampled_token_ids):

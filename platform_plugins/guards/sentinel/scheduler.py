@@ -21,6 +21,7 @@ from platform_plugins.guards.shared.fault import (
     OwnRequest,
     fail_request,
     log_fault,
+    takes_output,
 )
 
 if TYPE_CHECKING:
@@ -60,12 +61,8 @@ class SentinelScheduler(SchedulerPart):
         flags = take_flags(output)
         if may_have_faults(output, flags):
             self._act_on_faults(output, flags, orders)
-        readings = []
-        for request_id, flag in flags.items():
-            if flag > 0 and (request := self._taking_output(request_id)) is not None:
-                readings.append((request, flag))
-        if readings:
-            self.dispatcher.call(SchedulerPart.take_readings, readings)
+        if flags:
+            self.dispatcher.call(SchedulerPart.take_readings, flags)
 
     def _act_on_faults(
         self, output: ModelRunnerOutput, flags: dict[str, int], orders: Messages
@@ -73,7 +70,8 @@ class SentinelScheduler(SchedulerPart):
         requests = self.scheduler.requests
         faults = faults_in(output, flags, requests, self._vocab_size, self._flat)
         for request_id, fault in faults.items():
-            if (request := self._taking_output(request_id)) is None:
+            request = requests.get(request_id)
+            if request is None or not takes_output(request):
                 continue
             self.dispatcher.count_for(request, FLAGGED, fault.cause)
             if not self.options.enforcing:
@@ -86,14 +84,6 @@ class SentinelScheduler(SchedulerPart):
                 self.dispatcher.count_for(request, EVICTED, amount=evicted)
             if not self._hand_over(request, fault, orders):
                 fail_request(self.scheduler, request, fault)
-
-    def _taking_output(self, request_id: str) -> Request | None:
-        """None if vLLM will drop what this step has for it."""
-        request = self.scheduler.requests.get(request_id)
-        if request is None or request.is_finished():
-            return None
-        is_dropped = request.drop_stale_output and request.num_stale_output_tokens > 0
-        return None if is_dropped else request
 
     def _hand_over(self, request: Request, fault: Fault, orders: Messages) -> bool:
         """Whether another guard takes the request."""

@@ -129,6 +129,12 @@ class OwnRequest(Request):
         self.faults: list[tuple[Fault, str]] = []
 
 
+def takes_output(request: Request) -> bool:
+    """False if vLLM will drop what the step being read has for it."""
+    is_dropped = request.drop_stale_output and request.num_stale_output_tokens > 0
+    return not (is_dropped or request.is_finished())
+
+
 def fail_request(scheduler: Scheduler, request: Request, fault: Fault) -> None:
     level = logging.ERROR if fault.model_at_fault else logging.WARNING
     config = scheduler.vllm_config
