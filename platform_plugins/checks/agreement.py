@@ -31,6 +31,8 @@ REPEATS, _TRIES = 3, 5
 _MOST_VOID_TRIES, _FEWEST_COMPARED = 10, 3
 _MOST_ROUNDS = 3
 TIMES_NOISE = 5
+# Word salad has a gap of 3 nats a token and more, which a limit past this may hide.
+COARSEST_LIMIT = 2.0
 # A greedy token is the likeliest of its own row, but for ties.
 _TIE = 0.1
 

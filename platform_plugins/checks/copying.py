@@ -34,13 +34,18 @@ class Copying:
         return not self.failure and self.far <= _COPIED * self.unseen
 
 
-def copying(words: Tokens, length: int, seed: object) -> Check[Copying]:
-    """Runs far + filler + near + near + far, with no word in two of those parts."""
+def copying(
+    words: Tokens, length: int, seed: object, start: Tokens = ()
+) -> Check[Copying]:
+    """Runs far + filler + near + near + far, with no word in two of those parts.
+
+    Before them comes `start`, the token without which some models read badly.
+    """
     chance = random.Random(f"{length}/{seed}")
     mixed = tuple(chance.sample(words, len(words)))
     far, near, rest = mixed[:_WORDS], mixed[_WORDS : 2 * _WORDS], mixed[2 * _WORDS :]
     filler = tuple(chance.choices(rest or near, k=length - SHORTEST))
-    (answer,) = yield [Score(far + filler + near + near + far, 3 * _WORDS)]
+    (answer,) = yield [Score(start + far + filler + near + near + far, 3 * _WORDS)]
     if failure := why_unsound(answer):
         return Copying(length, failure=failure)
     parts = [answer.logprobs[i * _WORDS :][_HINT:_WORDS] for i in range(3)]

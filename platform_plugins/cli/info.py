@@ -5,6 +5,7 @@ import json
 import platform
 import sys
 from contextlib import redirect_stdout
+from importlib import util
 from typing import Any
 
 from platform_plugins import __version__
@@ -48,7 +49,8 @@ def collect() -> dict[str, Any]:
     software = [_software(item) for item in installed.values()]
     # Selecting imports torch, which a vendor's broken install can turn into an abort.
     torch_problem = (
-        " ".join(item.torch_problem for item in software if item.torch_problem)
+        (None if util.find_spec("torch") else "PyTorch is not installed.")
+        or " ".join(item.torch_problem for item in software if item.torch_problem)
         or torch_probe.import_failure()
     )
     selection = Selection(torch_problem, refused=True) if torch_problem else select()

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import httpx
 
-from platform_plugins.cli.endpoint import TIMEOUT, Endpoint
+from platform_plugins.cli.endpoint import TIMEOUT, Endpoint, Failed
 
 
 class DidNotStart(Exception):
@@ -28,9 +28,16 @@ class LocalServer(Endpoint):
         return self.log_file.read_text(errors="replace")
 
     def call_workers(self, method: str, *args: str) -> list[str]:
-        return self.request("POST", "collective_rpc", method=method, args=args)[
-            "results"
-        ]
+        """It waits for as long as they take: a large model's layers take long."""
+        body = {"method": method, "args": args}
+        reply = self._send("POST", "collective_rpc", body, timeout=None)
+        if not reply.is_success:
+            raise Failed(f"{method} failed in a worker: {_last_error(self.log)}")
+        return reply.json()["results"]
+
+    def kernel_swaps(self) -> list[str]:
+        """What the audit said of each kernel that it found wrong and replaced."""
+        return re.findall(r"\] (.*so the audit serves with.*)", self.log)
 
 
 @contextmanager

@@ -38,6 +38,12 @@ class Metric:
     documentation: str
     causes: tuple[str, ...] = ()
     """The values of its own label, if it has one."""
+    is_gauge: bool = False
+    """It is raised to 1 at most once in an engine's life."""
+
+    @property
+    def series(self) -> str:
+        return self.name if self.is_gauge else f"{self.name}_total"
 
     def key(self, cause: str | None) -> str:
         return f"{self.name}/{cause}"

@@ -116,7 +116,7 @@ def test_the_alerts_fire_when_they_should():
 def test_the_dashboard_shows_every_counter(tmp_path):
     dashboard = json.loads((REPOSITORY / "monitoring/dashboard.json").read_text())
     queries = [t["expr"] for panel in dashboard["panels"] for t in panel["targets"]]
-    names = {f"{metric.name}_total" for metric in counters()}
+    names = {metric.series for metric in counters()}
     assert set(re.findall(r"vllm:\w+", " ".join(queries))) == names
     alerts = (REPOSITORY / "monitoring/alerts.yml").read_text()
     assert set(re.findall(r"vllm:\w+", alerts)) <= names | {"vllm:guard_enabled"}

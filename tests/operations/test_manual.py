@@ -43,7 +43,7 @@ def test_every_variable():
 
 
 def test_every_counter_and_cause():
-    assert set(table("Metrics")) == {f"{metric.name}_total" for metric in counters()}
+    assert set(table("Metrics")) == {metric.series for metric in counters()}
     page = (REPOSITORY / "docs/options.md").read_text()
     assert all(f"`{cause}`" in page for metric in counters() for cause in metric.causes)
 

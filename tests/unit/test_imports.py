@@ -18,9 +18,10 @@ RANKS = {
     "host.py": 1,
     "attention": 2,
     "quantization": 2,
-    "guards": 3,
+    "reference": 3,
+    "guards": 4,
 }
-RANKS |= {"engine": 4, "cli": 5}
+RANKS |= {"engine": 5, "cli": 6}
 SOURCES = [
     path.relative_to(REPOSITORY)
     for package in ("platform_plugins", *sorted(HARDWARE))

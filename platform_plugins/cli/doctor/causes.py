@@ -1,7 +1,9 @@
 """For each symptom, the likely cause and what to try."""
 
 FLAT = "Its logits are all equal."
-FLAT_EMBEDDINGS = "It gives every text the same embedding."
+FLAT_POOLING = "It gives every text the same result."
+FLAT_LOGPROB = -5
+"""A likeliest token that is always less likely than this was not chosen at all."""
 
 NOT_FINITE = (
     "The usual cause is an overflow of float16. Serve with vllm-platform-plugins "
@@ -12,6 +14,23 @@ WEIGHTS = (
     "points that are off by one, or Q and K in the wrong order. Check the files "
     "against their source, or try another quantization of the model."
 )
+CHECKPOINT = (
+    "Every layer agrees with Transformers', so the checkpoint is like that: untrained, "
+    "damaged or badly quantized. Check the files against their source."
+)
+KERNEL = (
+    "That kernel, or the loading of its weights, is at fault. Try another "
+    "--gemm-kernel, --attention-backend or --dtype, and `vllm-platform selftest`."
+)
+MODEL_CODE = (
+    "vLLM's code for this model is at fault, or its reading of config.json. Try "
+    "--model-impl transformers."
+)
+RANKING = "The likely cause is a missing score template. Try --chat-template."
+COARSE = (
+    "Its dtype is too coarse for this model. Serve with --dtype float16 or float32."
+)
+OLD_ENGINE = "vLLM before 0.11 can die of scoring a prompt that it has cached."
 LENGTH = (
     "Unless the model's own window is that short, check its RoPE scaling and sliding "
     "window, or try another --attention-backend."
@@ -30,6 +49,10 @@ DISAGREEMENTS = {
         "--speculative-config, and any --logits-processors."
     ),
     "cached": ("The likely cause is the prefix cache. Try --no-enable-prefix-caching."),
+    "twins": (
+        "The likely cause is requests that share blocks which are not yet written. Try "
+        "--no-enable-prefix-caching, or --no-async-scheduling."
+    ),
     "batched": (
         "The likely cause is a kernel or a graph that mixes up requests. Try "
         "--enforce-eager, or another --attention-backend."
@@ -39,7 +62,7 @@ DISAGREEMENTS = {
 
 def of(failure: Exception) -> str:
     """An error from a server with the guards has its own advice."""
-    if str(failure) in (FLAT, FLAT_EMBEDDINGS):
+    if str(failure) in (FLAT, FLAT_POOLING):
         return (
             "The likely cause is damaged or lost weights. Check the files against "
             "their source, or reload the weights after a level-2 sleep."

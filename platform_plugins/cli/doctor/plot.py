@@ -10,23 +10,52 @@ from matplotlib.figure import Figure
 
 from platform_plugins.cli.doctor.report import Report
 
+_LEAST_ERROR, _MOST_ERROR = 1e-7, 10
+
 
 def draw(report: Report, path: Path) -> None:
-    panels = [_peaks] * bool(report.layers) + [_gaps] * bool(report.gaps)
-    panels += [_copying] * bool(report.copying)
-    figure = Figure(figsize=(10, 1 + 3 * len(panels)), layout="constrained")
+    measured = {
+        _errors: report.reference,
+        _peaks: report.layers,
+        _gaps: report.gaps,
+        _copying: report.copying,
+    }
+    panels = [panel for panel, rows in measured.items() if rows]
+    figure = Figure(figsize=(12, 1 + 3 * len(panels)), layout="constrained")
     for panel, (axes,) in zip(
         panels, figure.subplots(len(panels), squeeze=False), strict=True
     ):
         panel(axes, report)
-        axes.legend(loc="upper left")
+        axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
     title = f"{report.model}\n{textwrap.fill(report.verdict, 110)}"
     figure.suptitle(title, fontsize="medium", parse_math=False)
     figure.savefig(path)
 
 
+def _errors(axes: Axes, report: Report) -> None:
+    worst = [found.worst for found in report.reference]
+    places = range(len(worst))
+    # A log scale has no place for 0 or infinity.
+    heights = [100 * min(max(x.error, _LEAST_ERROR), _MOST_ERROR) for x in worst]
+    colours = ["tab:red" if x.differs else "tab:blue" for x in worst]
+    axes.bar(places, heights, color=colours, label="Error")
+    tolerances = [100 * x.tolerance for x in worst]
+    axes.step(places, tolerances, "k--", where="mid", label="Rounding explains")
+    _name_layers(axes, [found.layer for found in report.reference])
+    axes.set(yscale="log", ylabel="% from Transformers in float32")
+
+
+def _name_layers(axes: Axes, names: list[str]) -> None:
+    step = 1 + len(names) // 40
+    axes.set_xticks(range(0, len(names), step), names[::step], fontsize="small")
+    axes.set(xlabel="Layer")
+
+
 def _gaps(axes: Axes, report: Report) -> None:
     _lines(axes, report.gaps, ["Decoding", "After a cached prefix"])
+    if report.gap_limit:
+        label = "Rounding explains"
+        axes.axhline(report.gap_limit, color="black", linestyle="--", label=label)
     axes.set(ylabel="Nats a token from a fresh prefill")
     axes.set_ylim(0, max(0.5, axes.get_ylim()[1]))
 
@@ -59,9 +88,5 @@ def _peaks(axes: Axes, report: Report) -> None:
 
     axes.bar(range(len(heights)), heights, color=colours)
     axes.axhline(line, color="black", linestyle="--", label="float16 ends at 65,504")
-    names = [layer.layer.rpartition(".")[2] for layer in report.layers]
-    step = 1 + len(names) // 40
-    axes.set_xticks(range(0, len(names), step), names[::step], fontsize="small")
-    axes.set(
-        yscale="log", ylim=(1, top), xlabel="Layer", ylabel="Peak, before headroom"
-    )
+    _name_layers(axes, [layer.layer.rpartition(".")[2] for layer in report.layers])
+    axes.set(yscale="log", ylim=(1, top), ylabel="Peak, before headroom")

@@ -4,8 +4,7 @@ import math
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-# In nats a token. Rounding gives far less.
-_SUSPECT_GAP = {"float32": 0.01, "float16": 0.05, "bfloat16": 0.25}
+from platform_plugins.checks.layers import LayerResult
 
 
 @dataclass(frozen=True)
@@ -37,14 +36,17 @@ class Report:
     answer: str | None = None
     gaps: list[tuple[int, float, float]] = field(default_factory=list)
     """A length, and the gaps of decoding and of a cached prefix."""
+    gap_limit: float | None = None
+    """The largest that rounding explains."""
     copying: list[tuple[int, float, float, float]] = field(default_factory=list)
     """A length, and the losses on new words, on a near copy and on a far one."""
     layers: list[LayerPeak] = field(default_factory=list)
     headroom_factors: dict[str, int] = field(default_factory=dict)
     perplexity: float | None = None
-    transformers_perplexity: float | None = None
-    logprob_gap: float | None = None
-    """The mean distance from Transformers in float32, for each token of the text."""
+    reference: list[LayerResult] = field(default_factory=list)
+    """Each layer against Transformers'."""
+    interruption: str | None = None
+    """Why the checks did not all run."""
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -57,25 +59,25 @@ class Report:
     def problem(self) -> str | None:
         if self.refusal:
             return f"It cannot be served: {self.refusal.rstrip('.')}."
-        gap = self.logprob_gap
-        if gap is not None and not gap <= _SUSPECT_GAP[self.dtype or "bfloat16"]:
-            return (
-                f"Its output is finite but wrong: it is {gap:.2f} nats a token from "
-                "Transformers."
-            )
         return self._first("wrong")
 
     @property
     def doubt(self) -> str | None:
-        return self._first("unsure")
+        return self.interruption or self._first("unsure")
+
+    @property
+    def status(self) -> int:
+        """With a model's layers measured, a doubt alone does not fail it."""
+        if self.problem:
+            return 1
+        return 2 if self.interruption or (self.doubt and self.dtype is None) else 0
 
     @property
     def verdict(self) -> str:
         if self.problem:
             return self.problem
         doubt = self.doubt and f"The doctor could not tell. {self.doubt}"
-        has_answered = any(found.result == "right" for found in self.checks)
-        if (worst := self.worst) is None or not has_answered:
+        if (worst := self.worst) is None or self.interruption:
             return doubt or "It is healthy: no check found a fault."
         peak = f"{worst.peak:,.0f} in {worst.where}"
         if not worst.peak <= self.limit:
@@ -93,8 +95,7 @@ class Report:
         return f"{found[0].detail} {found[0].cause}".strip() if found else None
 
     def as_json(self) -> dict[str, Any]:
-        is_healthy = not self.problem and (not self.doubt or self.dtype is not None)
-        fields = {"verdict": self.verdict, "healthy": is_healthy, **asdict(self)}
+        fields = {"verdict": self.verdict, "healthy": not self.status, **asdict(self)}
         return dict(_strict(fields))
 
     def render(self) -> str:
@@ -107,14 +108,15 @@ class Report:
                 figures = f"{layer.peak:>12,.1f}{share:>10}"
                 lines.append(f"{layer.layer:<{width}}{figures}  {layer.where}")
             lines.append("")
+        if self.reference:
+            lines.append(f"{'Layer':<12}{'Error':>8}{'Allowed':>10}  Where")
+            for found in self.reference:
+                figures = f"{found.worst.error:>8.2%}{found.worst.tolerance:>10.2%}"
+                lines.append(f"{found.layer:<12}{figures}  {found.worst.part}")
+            lines.append("")
         for site, factor in self.headroom_factors.items():
             lines.append(f"Headroom divides {site} by {factor}.")
         lines += [f"{x.result:<9}{x.name:<26}{x.detail}" for x in self.checks]
-        if self.transformers_perplexity is not None:
-            lines.append(
-                f"Transformers in float32 is {self.logprob_gap:.4f} nats a token away, "
-                f"with a perplexity of {self.transformers_perplexity:,.1f}."
-            )
         if self.answer is not None:
             lines += ["", f"Its answer: {self.answer!r}"]
         # A server's words must not steer the terminal.

@@ -53,6 +53,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    if util.find_spec("torch") is None:
+        raise SystemExit("selftest needs PyTorch, which is not installed.")
     if getattr(args, "serve", False):
         return _serve(args)
     with redirect_stdout(sys.stderr if args.json is sys.stdout else sys.stdout):

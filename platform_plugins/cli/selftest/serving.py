@@ -25,6 +25,10 @@ from platform_plugins.cli.selftest import models
 _WORDS = tuple(range(1, 94))
 _PROMPTS = [shuffled(_WORDS, length, 0) for length in (5, 70, 300)]
 _FAULT = ["--worker-extension-cls", f"{__package__}.fault.PassingFault"]
+_CAVEAT = (
+    "Those speeds are of a toy model, in one short run. They overstate what the guards "
+    "cost a real one, and vary with the machine's load."
+)
 _LOGGED = r"\] (Using \S+ for .*|The chip is .*|The audit .*|vllm-platform-plugins .*)"
 
 
@@ -85,6 +89,8 @@ def prove(only: str) -> dict[str, Any]:
                     speeds["guards off"] = _rates(server)
     for name, rates in speeds.items():
         print(f"Tokens a second, {name}: {rates}")
+    if speeds:
+        print(_CAVEAT)
     passed = bool(results) and all(result["passed"] for result in results)
     seconds = round(time.monotonic() - started)
     verdict = "passes" if passed else "FAILS" if results else f"has no model {only!r}"
@@ -125,6 +131,10 @@ def _together(prompts: list[Tokens], count: int) -> Check[list[Answer]]:
 
 
 def _compare(server: LocalServer, model: Any, case: _Case, result: Any) -> None:
+    if swaps := server.kernel_swaps():
+        raise _Wrong(f"A kernel that serves by default is wrong. {swaps[0]}")
+    if found := re.search(r"(\S+ is wrong on this device .*?\))", server.log):
+        raise _Wrong(f"A kernel that serves by default is wrong: {found[1]}.")
     prompts, gaps = [*_PROMPTS, case.last_prompt], []
     for prompt, answer in zip(prompts, server.run(_together(prompts, 24)), strict=True):
         if failure := agreement.why_unsound(answer):

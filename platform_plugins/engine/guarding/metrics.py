@@ -6,6 +6,7 @@ cross as extra keys in the one free-form field of vLLM's scheduler stats.
 
 from __future__ import annotations
 
+from functools import partial
 from itertools import product
 from typing import TYPE_CHECKING, Any
 
@@ -63,9 +64,10 @@ class GuardStatLogger(AggregateStatLoggerBase):
         self._series: dict[tuple[int, str], Any] = {}
         for metric in counters():
             labels = ["model_name", "engine", *(["cause"] if metric.causes else [])]
-            counter = prometheus_client.Counter(
-                metric.name, metric.documentation, labels
-            )
+            kind: Any = prometheus_client.Counter
+            if metric.is_gauge:
+                kind = partial(prometheus_client.Gauge, multiprocess_mode="max")
+            counter = kind(metric.name, metric.documentation, labels)
             for engine in engine_indexes:
                 # Every series starts at zero, so that `increase()` sees its first step.
                 for cause in metric.causes or (None,):

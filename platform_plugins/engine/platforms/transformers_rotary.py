@@ -28,6 +28,7 @@ class FusedRotation:
 
     def __init__(self, kernels: FusedKernels, stock: Callable[..., Pair]) -> None:
         self.kernels, self.stock = kernels, stock
+        self.__wrapped__ = stock  # for the layer-by-layer reference
         self.amplitude = 1.0
         """The largest of any model from that file: a draft may share it."""
 

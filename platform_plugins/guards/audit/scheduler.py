@@ -12,6 +12,7 @@ from vllm.v1.request import Request
 
 from platform_plugins.checks.agreement import ADDED, Standard, Trial
 from platform_plugins.checks.asks import Score, Tokens
+from platform_plugins.checks.reading import Texts
 from platform_plugins.guards.audit import AUDITED, DISAGREEMENTS, sampling
 from platform_plugins.guards.audit.examination import Examination, Feature, Outcome
 from platform_plugins.guards.audit.remedies import Remedy
@@ -24,7 +25,7 @@ from platform_plugins.guards.audit.restarts import Restart
 from platform_plugins.guards.audit.start_up import SECONDS, StartUpCheck, explain
 from platform_plugins.guards.audit.watch import Watch
 from platform_plugins.guards.base import Messages, SchedulerPart
-from platform_plugins.guards.shared.eviction import evict_cached
+from platform_plugins.guards.shared.eviction import evict_cached, use_last_blocks_next
 from platform_plugins.guards.shared.fault import OwnRequest
 from platform_plugins.guards.shared.startup_errors import StartupError
 from platform_plugins.guards.shared.stepping import step_until_idle, wake_after
@@ -58,6 +59,7 @@ class Describe:
 @dataclass(frozen=True)
 class Description:
     words: Tokens
+    texts: Texts
     standard: Standard
     longest: int
     is_batch_dependent: bool
@@ -103,6 +105,7 @@ class AuditScheduler(SchedulerPart):
                 engine,
                 self._client,
                 self._examination,
+                self._description.texts,
                 self._description.remedies,
                 self._restart,
             ).run()
@@ -152,6 +155,8 @@ class AuditScheduler(SchedulerPart):
     def before_worker_call(self, method: object) -> None:
         """It may change the weights, which a trainer does with no pause."""
         self._client.stop()
+        if method == "record_layers":
+            use_last_blocks_next(self.scheduler.kv_cache_manager)
         self._outdated.update(self.scheduler.requests.values())
         if self._watch:
             self._watch.forget_all()

@@ -9,14 +9,18 @@ from typing import TYPE_CHECKING
 
 import psutil
 
+from platform_plugins.checks.agreement import COARSEST_LIMIT
 from platform_plugins.checks.asks import Check
+from platform_plugins.checks.reading import Texts, why_poor
 from platform_plugins.guards.audit import DISAGREEMENTS
 from platform_plugins.guards.audit.examination import Examination, Outcome
+from platform_plugins.guards.audit.poor_reading import explain_poor_reading
 from platform_plugins.guards.audit.remedies import Remedy
 from platform_plugins.guards.audit.requests import Client
 from platform_plugins.guards.audit.restarts import RefusalDetails, Restart
 from platform_plugins.guards.audit.scope import finer_setting
 from platform_plugins.guards.shared.advice import name_of
+from platform_plugins.guards.shared.eviction import use_last_blocks_next
 from platform_plugins.guards.shared.startup_errors import StartupError
 from platform_plugins.guards.shared.stepping import step_until_idle
 from platform_plugins.log import get_logger
@@ -32,8 +36,6 @@ logger = get_logger(__name__)
 SECONDS, _SHARE_OF_STARTUP = 5.0, 0.1
 # The first applies once it has a verdict and no doubt, and the second always.
 DEADLINE, _LAST_DEADLINE = 20.0, 300.0
-# Word salad has a gap of 3 nats a token and more, which a limit past this may hide.
-_COARSEST_LIMIT = 2.0
 
 
 @dataclass
@@ -42,10 +44,21 @@ class StartUpCheck:
     _engine: EngineCore
     _client: Client
     _examination: Examination
+    _texts: Texts
     _remedies: list[Remedy]
     _restart: Restart
 
+    _why_poor: str | None = None
+
     def run(self) -> None:
+        use_last_blocks_next(self._engine.scheduler.kv_cache_manager)
+        self._examine()
+        if self._why_poor and "audit" in self._guards.parts:
+            explain_poor_reading(
+                self._why_poor, self._guards, self._engine, self._client, self._remedies
+            )
+
+    def _examine(self) -> None:
         examination, client = self._examination, self._client
         started, started_by_clock = time.monotonic(), self._guards.clock.now()
 
@@ -71,7 +84,7 @@ class StartUpCheck:
         if outcome is None:
             logger.warning("The audit compares nothing. %s", why_stopped)
             return
-        if outcome.trial.limit > _COARSEST_LIMIT:
+        if outcome.trial.limit > COARSEST_LIMIT:
             self._warn_of_coarse_rounding(outcome.trial.limit)
             return
         logger.info(
@@ -84,7 +97,7 @@ class StartUpCheck:
 
     def _warn_of_coarse_rounding(self, limit: float) -> None:
         # With a margin, since errors this large no longer grow with the spacing.
-        flag = finer_setting(self._guards.config, times=4 * limit / _COARSEST_LIMIT)
+        flag = finer_setting(self._guards.config, times=4 * limit / COARSEST_LIMIT)
         logger.warning(
             "The audit cannot tell right output from wrong: %s is too coarse for this "
             "model, and rounding alone explains a gap of %.2f nats a token.%s",
@@ -94,14 +107,20 @@ class StartUpCheck:
         )
 
     def _first_check(self) -> Check[Outcome]:
+        started = self._guards.clock.now()
+        self._why_poor = yield from why_poor(self._texts, self._examination.max_length)
         if evidence := self._restart.evidence:
-            return self._examination.repeat(evidence)
+            return (yield from self._examination.repeat(evidence))
+        spent = self._guards.clock.now() - started
+        return (yield from self._examination.run(self._seconds() - spent))
+
+    def _seconds(self) -> float:
         if self._guards.clock.counts_steps:
-            return self._examination.run(0)  # each rank's process has its own age
+            return 0  # each rank's process has its own age
         # A forked engine is younger than the start-up that its user has waited for.
         starter = multiprocessing.parent_process()
         age = time.time() - psutil.Process(starter and starter.pid).create_time()
-        return self._examination.run(min(SECONDS, _SHARE_OF_STARTUP * age))
+        return min(SECONDS, _SHARE_OF_STARTUP * age)
 
     def _refuse(self, outcome: Outcome) -> None:
         """Unless the failure is the model's own, which is for preflight to name."""

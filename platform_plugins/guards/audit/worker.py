@@ -9,8 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.v1.worker.gpu.sample import prompt_logprob
 
+from platform_plugins.checks.asks import Tokens
+from platform_plugins.checks.prompts import PROSE
+from platform_plugins.checks.reading import Texts
 from platform_plugins.guards.audit.links import Links
 from platform_plugins.guards.audit.remedies import remedies
 from platform_plugins.guards.audit.requests import PREFIX
@@ -50,6 +54,7 @@ class AuditWorker(WorkerPart):
         words = tuple(dict.fromkeys(model.calibration_tokens))
         description = Description(
             words,
+            self._texts(words),
             self._scope.standard,
             self._scope.longest,
             is_batch_dependent=self._scope.rope_limit is not None,
@@ -58,6 +63,14 @@ class AuditWorker(WorkerPart):
             remedies=found,
         )
         findings.put(description)
+
+    def _texts(self, words: Tokens) -> Texts:
+        model = self.config.model_config
+        if (tokenizer := cached_tokenizer_from_config(model)) is None:
+            return Texts((), words, ())
+        prose = tuple(t for t in tokenizer.encode(PROSE) if t < model.get_vocab_size())
+        start = tuple(t for t in prose[:1] if t == tokenizer.bos_token_id)
+        return Texts(prose, tuple(dict.fromkeys(prose[1:])), start)
 
     @contextmanager
     def around_step(self, step: SchedulerOutput, orders: Messages) -> Iterator[None]:

@@ -27,22 +27,7 @@ def survey_peaks(worker: Worker, *texts: str) -> str:
 def _survey(worker: Worker, texts: Sequence[str]) -> dict[str, Any]:
     config, guards = worker.vllm_config, worker.guards
     model, notes = config.model_config, []
-    changes = {
-        "--hf-overrides": model.hf_overrides,
-        "--kv-cache-dtype": config.cache_config.cache_dtype != "auto",
-    }
-    found = {
-        "dtype": name_of(model.dtype),
-        "limit": torch.finfo(model.dtype).max,
-        "checkpoint": {
-            "model": model.model,
-            "weights": model.model_weights or "",
-            "revision": model.revision,
-            "quantization": model.quantization,
-            "trust_remote_code": model.trust_remote_code,
-            "changes": [flag for flag, is_used in changes.items() if is_used],
-        },
-    }
+    found = {"dtype": name_of(model.dtype), "limit": torch.finfo(model.dtype).max}
     guard = guards.parts.get("headroom")
     why = why_unrecognised(config) if guard else guards.off["headroom"]
     if why:

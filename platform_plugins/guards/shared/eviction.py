@@ -88,3 +88,12 @@ class Scrubber:
     def _held(self, request: Request) -> set[int]:
         groups = self._manager.get_blocks(request.request_id).blocks
         return {b.block_id for group in groups for b in group if not b.is_null}
+
+
+def use_last_blocks_next(cache: KVCacheManager, count: int = 64) -> None:
+    """A kernel whose offsets overflow is wrong only at the far end of a large cache."""
+    pool = cache.block_pool
+    free = [b for b in pool.blocks[-count:] if not (b.ref_cnt or b.is_null)]
+    for block in free:
+        pool.free_block_queue.remove(block)
+    pool.free_block_queue.prepend_n(free[::-1])

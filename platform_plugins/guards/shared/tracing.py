@@ -116,6 +116,13 @@ def record(
 ) -> Iterator[list[Call]]:
     """The calls made inside, in order. Nothing is read from the device."""
     calls: list[Call] = []
+    with intercept(layers, partial(_watched, calls, num_rows)):
+        yield calls
+
+
+@contextmanager
+def intercept(layers: Sequence[Layer], wrapper: Callable[..., Any]) -> Iterator[None]:
+    """The wrapper takes the layer and its method, and then the method's arguments."""
     with ExitStack() as stack:
         for layer in layers:
             owner = layer.module
@@ -123,21 +130,21 @@ def record(
                 owner = owner.quant_method
             for method in _ENTRANCES.get(layer.kind, ["forward"]):
                 if (run := getattr(owner, method, None)) is not None:
-                    watched = partial(_watched, layer, run, calls, num_rows)
-                    stack.enter_context(replaced(owner, method, watched))
-        yield calls
+                    wrapped = partial(wrapper, layer, run)
+                    stack.enter_context(replaced(owner, method, wrapped))
+        yield
 
 
 def _watched(
-    watched: Layer,
-    run: Callable[..., Any],
     calls: list[Call],
     num_rows: Callable[[], int],
+    watched: Layer,
+    run: Callable[..., Any],
     /,
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    inputs = _floats([*args, *kwargs.values()])
+    inputs = float_tensors([*args, *kwargs.values()])
     inputs = inputs[: {Kind.ATTENTION: 3, Kind.NORM: 2}.get(watched.kind, 1)]
     # Measured first, since fused norms overwrite their inputs.
     peaks = [row_peaks(x, num_rows()) for x in inputs]
@@ -147,19 +154,22 @@ def _watched(
     result = run(*args, **kwargs)
     if len(calls) > earlier and calls[-1].layer is watched:
         return result  # one entrance led to another
-    outputs = _floats(result if isinstance(result, tuple) else [result])
+    outputs = float_tensors(result if isinstance(result, tuple) else [result])
     if watched.kind is Kind.LINEAR and outputs:
-        shards = [n for n in getattr(watched.base, "output_partition_sizes", []) if n]
-        whole = outputs[0]
-        fused = sum(shards) == whole.shape[-1]
-        outputs = list(whole.split(shards, dim=-1)) if fused else [whole]
+        outputs = shards_of(watched, outputs[0])
     call.output_widths = [y.shape[-1] for y in outputs]
     call.output_peaks = [row_peaks(y, num_rows()) for y in outputs]
     calls.append(call)
     return result
 
 
-def _floats(values: Sequence[object]) -> list[torch.Tensor]:
+def shards_of(linear: Layer, output: torch.Tensor) -> list[torch.Tensor]:
+    sizes = [n for n in getattr(linear.base, "output_partition_sizes", []) if n]
+    is_fused = sum(sizes) == output.shape[-1]
+    return list(output.split(sizes, dim=-1)) if is_fused else [output]
+
+
+def float_tensors(values: Sequence[object]) -> list[torch.Tensor]:
     tensors = (
         v for v in values if isinstance(v, torch.Tensor) and v.ndim and v.numel()
     )

@@ -58,6 +58,10 @@ class GgufFile:
         data = self._mapped[info.path][info.offset : info.offset + info.nbytes]
         return data.view(*info.shape[:-1], -1)
 
+    def unmap(self) -> None:
+        """The pages that were read go with the last view of them."""
+        self._mapped.clear()
+
 
 @contextmanager
 def naming(path: Path) -> Iterator[None]:
