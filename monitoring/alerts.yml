@@ -62,6 +62,13 @@ groups:
         annotations:
           summary: The output of {{ $labels.model_name }} was finite and wrong. The log has the audit's finding.
 
+      - alert: VllmGuardModelReadsBadly
+        expr: vllm:guard_model_reads_badly > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: The model {{ $labels.model_name }} cannot read English or copy. Check its files against their source.
+
       - alert: VllmGuardEndsRunaways
         expr: sum without (cause) (increase(vllm:guard_runaway_requests_total[30m])) > 10
         labels:

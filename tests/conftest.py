@@ -30,6 +30,7 @@ _WITH_TRAINED_MODELS = (
     "guards/test_headroom.py",
     "guards/test_audit.py",
     "guards/test_audit_noise.py",
+    "guards/test_reference.py",
 )
 
 

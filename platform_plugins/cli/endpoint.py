@@ -24,7 +24,10 @@ _PASSING, _TRIES, _LONGEST_WAIT = (429, 500, 502, 503, 504), 3, 60
 _MOST_AT_ONCE = 16
 _DECLINING = (400, 404, 405, 422, 501)
 # How the guards' errors speak of a model's numbers.
-_WRONG_NUMBERS = r"\bNaN\b|not finite|\blogits\b|\b[Tt]he audit\b|\bits weights\b"
+_WRONG_NUMBERS = (
+    r"The model's (logits|pooled output|output) w(as|ere)|The audit finds"
+    r"|without its weights"
+)
 
 
 class CannotTell(Exception):

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
-import vllm.envs
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
@@ -22,6 +22,7 @@ _FINEST = 2.0**-10
 # Kernels for GGUF may round activations or weights to 8-bit integers, in small blocks.
 _IN_BLOCKS = 2.0**-6
 _FLOAT8, _FLOAT4 = 2.0**-3, 2.0**-1
+_REQUANTIZING = ("VLLM_HUMMING_ONLINE_QUANT_CONFIG", "VLLM_HUMMING_INPUT_QUANT_CONFIG")
 _ROUNDED = {
     *("add", "mul", "matmul", "bmm", "baddbmm", "conv1d"),
     *("layer_norm", "rms_norm", "gelu", "silu"),
@@ -61,8 +62,11 @@ def _of_matmuls(config: VllmConfig, settings: Mapping[str, Any]) -> tuple[float,
     method = config.model_config.quantization or ""
     inputs = list(filter(None, settings_named("input_activations", settings)))
     weights = list(filter(None, settings_named("weights", settings)))
-    marlin = vllm.envs.VLLM_MARLIN_INPUT_DTYPE
-    has_int8 = marlin == "int8" or any(x.get("type") == "int" for x in inputs)
+    has_int8 = any(x.get("type") == "int" for x in inputs)
+    if set_now := next(filter(os.environ.get, _REQUANTIZING), None):
+        raise Unavailable(f"it cannot tell how {set_now} rounds")
+    if config.model_config.quantization_config and (settings or "fp8" not in method):
+        raise Unavailable("it cannot tell how weights that are quantized anew round")
     if method == "gguf":
         return _IN_BLOCKS, has_int8
     if method and not settings and "fp8" not in method:
@@ -70,7 +74,7 @@ def _of_matmuls(config: VllmConfig, settings: Mapping[str, Any]) -> tuple[float,
     if "fp4" in method or any(x.get("num_bits") == 4 for x in inputs):
         return _FLOAT4, has_int8
     has_floats = any(x.get("type") == "float" for x in (*inputs, *weights))
-    if has_floats or marlin == "fp8" or "fp8" in method or "modelopt" in method:
+    if has_floats or "fp8" in method or "modelopt" in method:
         return _FLOAT8, has_int8
     return 0, has_int8
 

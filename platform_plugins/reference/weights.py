@@ -102,8 +102,8 @@ class Weights:
                 self._converted[result] = name, converter
         # Where a checkpoint has both, vLLM reads the embedding.
         for head, embedding in model.all_tied_weights_keys.items():
-            if key := self._direct.get(embedding) or self._direct.get(head):
-                self._direct[head] = self._direct[embedding] = key
+            if stored := self._direct.get(embedding) or self._direct.get(head):
+                self._direct[head] = self._direct[embedding] = stored
 
     def _read(self, name: str) -> torch.Tensor:
         if name in self._direct:

@@ -10,14 +10,16 @@ from transformers import AutoModel
 from tests.guards.test_readiness import before_a_gelu, bert
 from tests.support import overflows
 from tests.support.commands import run
-from tests.support.models import DISTILGPT2, SMOLLM2, TRAP_TOKEN, damaged
+from tests.support.layers import WRONG_LAYERS
+from tests.support.models import DISTILGPT2, PYTHIA, SMOLLM2, TRAP_TOKEN, damaged
 from tests.support.quantize import Scheme, write_quantized
+from tests.support.server import REPOSITORY
 
 full = pytest.mark.full
 
 
-def doctor(*arguments):
-    result = run("vllm-platform", "doctor", "--json", *arguments)
+def doctor(*arguments, **env):
+    result = run("vllm-platform", "doctor", "--json", *arguments, **env)
     assert result.stdout, result.stderr
     report = json.loads(result.stdout, parse_constant=pytest.fail)
     assert result.returncode == (0 if report["healthy"] else 1)
@@ -38,7 +40,7 @@ def test_it_finds_an_overflow_and_its_cure(checkpoints, tmp_path):
     peaks = {layer["layer"]: layer["peak"] for layer in report["layers"]}
     assert peaks["model.layers.10"] < 65504 < peaks["model.layers.11"]
     assert report["healthy"]
-    assert report["logprob_gap"] < 0.01
+    assert len(report["reference"]) == 32
     assert set(results(report).values()) == {"right"}
     assert picture.read_bytes().startswith(b"\x89PNG")
 
@@ -77,7 +79,25 @@ def test_gptq_zero_points_read_the_wrong_way(checkpoints, tmp_path):
     config["quantization_config"]["checkpoint_format"] = "gptq_v2"
     (model / "config.json").write_text(json.dumps(config))
     # Its chats never end, so a short context saves most of the time.
-    assert "finite but looks wrong" in doctor(model, "--max-model-len=160")["verdict"]
+    verdict = doctor(model, "--max-model-len=160")["verdict"]
+    assert "finite but looks wrong" in verdict
+    assert "the checkpoint is like that" in verdict
+
+
+@full
+def test_a_model_that_rounds_coarsely_is_healthy():
+    report = doctor(PYTHIA, "--dtype=float16", "--max-length=300")
+    assert report["healthy"]
+    assert results(report)["each layer"] == "right"
+
+
+@full
+def test_it_names_a_fault_that_start_up_lets_pass(checkpoints, tmp_path):
+    flags = (*WRONG_LAYERS, "--dtype=float16", "--plot", picture := tmp_path / "a.svg")
+    model, env = checkpoints.tiny("llama"), {"WRONG": "scale", "PYTHONPATH": REPOSITORY}
+    report = doctor(model, *flags, "--max-model-len=200", **env)
+    assert "layer 1: model.layers.1.self_attn.o_proj, on fbgemm" in report["verdict"]
+    assert picture.stat().st_size
 
 
 @full

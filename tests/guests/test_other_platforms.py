@@ -5,6 +5,7 @@ import pytest
 
 from tests.support import overflows
 from tests.support.commands import fake_distribution
+from tests.support.layers import assert_all_agree, compare_layers
 from tests.support.machines import full
 from tests.support.models import random_prompt
 from tests.support.oracle import assert_greedy
@@ -40,6 +41,7 @@ def test_an_overflow_is_cured_and_a_nan_recovered(model, other):
     with Server(model, "--dtype=float16", *PROBE, **other) as server:
         assert "Serving on OtherPlatform, as its guest" in server.log
         assert server.metric("vllm:guard_enabled") == 5
+        assert_all_agree(compare_layers(server, "A few words."))
         server.probe("corrupt_cache", skip=1)
         assert_greedy(model, server.complete(PROMPT, 3, logprobs=0), "float16")
         assert server.metric("vllm:guard_recomputations_total") == 1

@@ -84,6 +84,17 @@ tests:
               summary: The weights of m are damaged. The log names the tensor.
   - interval: 1m
     input_series:
+      - series: 'vllm:guard_model_reads_badly{model_name="m", engine="0"}'
+        values: 0 1
+    alert_rule_test:
+      - alertname: VllmGuardModelReadsBadly
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {model_name: m, engine: "0", severity: warning}
+            exp_annotations:
+              summary: The model m cannot read English or copy. Check its files against their source.
+  - interval: 1m
+    input_series:
       - series: 'vllm:guard_runaway_requests_total{model_name="m", engine="0", cause="whitespace"}'
         values: 0+2x10
     alert_rule_test:

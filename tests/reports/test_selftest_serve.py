@@ -6,7 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.guards.test_audit import DEVICE
 from tests.support.commands import run
+from tests.support.server import REPOSITORY
 
 pytestmark = pytest.mark.full
 
@@ -38,3 +40,12 @@ def test_it_fails_where_nothing_cures_the_overflow(tmp_path):
     status, report = selftest(tmp_path, "--only", "rare", PYTHONPATH=tmp_path)
     assert status == 1
     assert "not finite" in report["results"][0]["error"]
+
+
+def test_it_fails_where_the_audit_swaps_a_wrong_kernel(tmp_path):
+    site = tmp_path / "sitecustomize.py"
+    site.write_text(f"import sys\nif 'serve' in sys.argv: sys.argv += {list(DEVICE)}")
+    env = {"PYTHONPATH": f"{tmp_path}:{REPOSITORY}", "WRONG": "decode"}
+    status, report = selftest(tmp_path, "--only", "rare", **env)
+    assert status == 1
+    assert "serves by default is wrong" in report["results"][0]["error"]

@@ -117,6 +117,9 @@ def _serve(model, reference, tolerance, step_tokens):
                 return _failure(server.log)
             if "The audit passes" not in server.log or "engine again" in server.log:
                 return CRASHED
+            if re.search("The first to differ|The reference failed", server.log):
+                print(server.log[-20_000:])
+                return CRASHED
     except StartupError as error:
         return _failure(str(error))
     try:

@@ -21,7 +21,7 @@ Prepare = Callable[[Tokens], list[Tokens]]
 
 
 def logit_spacing(rows: list[list[float]]) -> float:
-    """Logits that are rounded to 16 bits lie on a grid, which is wide if they are large.
+    """Logits in 16 bits lie on a grid, which is wide if they are large.
 
     It is the smallest step between any two of a token's likeliest logprobs.
     """

@@ -1,4 +1,4 @@
-"""`--deep`: the conditions under which servers that pass the other checks still fail."""
+"""`--deep`: conditions under which servers that pass the other checks still fail."""
 
 import re
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from platform_plugins.cli.endpoint import Endpoint
 _AT_ONCE, _CANCELLED = 8, 4
 # The usual sizes of a block all divide it.
 _EDGE = 256
-# A healthy server gets about this many prompts of each length, and this many short ones.
+# A healthy server gets about so many prompts of each length, and so many short ones.
 _PER_LENGTH, _SHORT_REQUESTS = 4, 70
 
 
@@ -30,8 +30,8 @@ class Deep:
         tokens = _PER_LENGTH * sum(lengths) + _SHORT_REQUESTS * (self._edge + ADDED)
         return (
             f"--deep sends about {requests} requests with {tokens:,} prompt tokens in "
-            f"all, {_AT_ONCE} at a time at most. The longest has {lengths[-1] + ADDED:,}"
-            " tokens. A doubtful result is tried again, up to nine times"
+            f"all, {_AT_ONCE} at a time at most. The longest has "
+            f"{lengths[-1] + ADDED:,} tokens. A doubtful result gets up to nine tries"
         )
 
     def run(self, comparisons: Comparisons, progress: Callable[[str], None]) -> None:

@@ -74,7 +74,7 @@ def _compare(worker: Worker, recorder: Recorder, seconds: float | None) -> Layer
 def _served(worker: Worker, recorder: Recorder) -> Served:
     model = HeldModel.of(worker.model_runner)
     language = language_model(model.module)
-    ending = None
+    ending: Any = None
     if model.is_last_stage:
         hidden_states, logits = recorder.hidden_states, None
         if worker.model_config.runner_type == "generate":

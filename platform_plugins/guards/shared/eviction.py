@@ -1,4 +1,4 @@
-"""Takes a faulty request's blocks out of the prefix cache, and has them zeroed."""
+"""Changes which blocks the KV cache keeps, zeroes and hands out next."""
 
 from collections.abc import Collection, Iterable
 from typing import Any

@@ -1,0 +1,32 @@
+"""Has a server compare its layers with the reference, as the doctor does."""
+
+import json
+import uuid
+
+import requests
+
+from platform_plugins.checks.layers import DECODED, LayerReport
+from platform_plugins.checks.prompts import PROSE
+
+WRONG_LAYERS = ("--worker-extension-cls", "tests.support.wrong_layers.WrongLayers")
+
+
+def compare_layers(server, text=PROSE):
+    def call(method, *args):
+        body = {"method": method, "args": args}
+        reply = requests.post(f"{server.url}/collective_rpc", json=body, timeout=600)
+        reply.raise_for_status()
+        return reply.json()["results"][0]
+
+    tokens = json.loads(call("record_layers", text))
+    server.complete(tokens, DECODED, ignore_eos=True, cache_salt=uuid.uuid4().hex)
+    report = LayerReport.from_json(call("compare_layers"))
+    print(*report.layers, sep="\n")
+    return report
+
+
+def assert_all_agree(report, num_layers=2):
+    assert report.first_wrong is None
+    assert report.limitation is None
+    expected = ["embedding", *map(str, range(num_layers)), "head"]
+    assert [found.layer for found in report.layers] == expected
