@@ -41,7 +41,8 @@ def _errors(axes: Axes, report: Report) -> None:
     axes.bar(places, heights, color=colours, label="Error")
     tolerances = [100 * x.tolerance for x in worst]
     axes.step(places, tolerances, "k--", where="mid", label="Rounding explains")
-    _name_layers(axes, [found.layer for found in report.reference])
+    names = [found.layer.replace("embedding", "emb.") for found in report.reference]
+    _name_layers(axes, names)
     axes.set(yscale="log", ylabel="% from Transformers in float32")
 
 
