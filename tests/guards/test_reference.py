@@ -22,7 +22,7 @@ from tests.support.models import (
 from tests.support.quantize import Scheme, write_quantized
 from tests.support.server import Server, startup_error
 
-FLAGS = (*WRONG_LAYERS, *SMALL, "--dtype=float16")
+FLAGS = (*WRONG_LAYERS, *SMALL, "--dtype=float16", "--max-model-len=512")
 READS_BADLY = "vllm:guard_model_reads_badly"
 QUESTION = [{"role": "user", "content": "What is the capital of Italy?"}]
 
