@@ -67,7 +67,7 @@ def _of_matmuls(config: VllmConfig, settings: Mapping[str, Any]) -> tuple[float,
         raise Unavailable(f"it cannot tell how {set_now} rounds")
     if config.model_config.quantization_config and (settings or "fp8" not in method):
         raise Unavailable("it cannot tell how weights that are quantized anew round")
-    if method == "gguf":
+    if method.endswith("gguf"):
         return _IN_BLOCKS, has_int8
     if method and not settings and "fp8" not in method:
         raise Unavailable(f"it cannot tell how --quantization {method} rounds")

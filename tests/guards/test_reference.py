@@ -37,11 +37,16 @@ def refusal(model, fault, *flags):
 class TestOneFaultAtATime:
     @pytest.fixture(
         scope="class",
-        params=[(), pytest.param(("--tensor-parallel-size=2",), marks=full)],
-        ids=["one worker", "two workers"],
+        params=[
+            ("llama", 1),
+            pytest.param(("llama", 2), marks=full),
+            pytest.param(("qwen3", 2), marks=full),
+        ],
+        ids=lambda pair: "{} on {}".format(*pair),
     )
     def server(self, checkpoints, request):
-        with Server(checkpoints.tiny("llama"), *FLAGS, *request.param) as server:
+        name, workers = request.param
+        with Server(checkpoints.tiny(name), *FLAGS, f"-tp={workers}") as server:
             yield server
 
     def test_random_weights_are_served_with_a_warning(self, server):

@@ -86,6 +86,10 @@ def gate_and_up(model):
 
 
 def rope_base(model):
+    if rope := getattr(model.model, "rotary_emb", None):  # in Transformers' code
+        exponents = torch.arange(len(rope.inv_freq)) / len(rope.inv_freq)
+        _overwrite(rope.inv_freq, rope.inv_freq / 10**exponents)
+        return
     rope = model.model.layers[0].self_attn.rotary_emb
     with mock.patch.object(rope, "base", rope.base * 10):
         _overwrite(rope.cos_sin_cache, rope._compute_cos_sin_cache())
