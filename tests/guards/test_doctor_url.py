@@ -22,7 +22,7 @@ from tests.guards.test_audit import DEVICE, DRAFTS
 from tests.support import overflows
 from tests.support.gguf_models import LLAMA_CPP, GgufFiles
 from tests.support.machines import full
-from tests.support.models import PYTHIA, SMOLLM2
+from tests.support.models import PYTHIA, RERANKER, SMOLLM2
 from tests.support.quantize import Scheme, plain_smollm2, write_quantized
 from tests.support.server import Server
 
@@ -195,7 +195,7 @@ def test_rounding_is_not_blamed_on_a_kernel():
 
 @full
 def test_a_reranker():
-    with Server("cross-encoder/ms-marco-MiniLM-L6-v2", "--guards=off") as server:
+    with Server(RERANKER, "--guards=off") as server:
         status, report = doctor(server.url)
     assert status == 0
     assert [check["result"] for check in report["checks"]] == ["right"] * 3

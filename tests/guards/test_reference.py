@@ -14,8 +14,12 @@ from tests.support.machines import CARDS, SMALL, full
 from tests.support.models import (
     DISTILGPT2,
     GRANITE_EXPERTS,
+    MINILM,
     PYTHIA,
+    RERANKER,
     SMOLLM2,
+    SMOLLM2_360M,
+    SMOLVLM,
     byte_tokenizer,
     tiny_model,
 )
@@ -178,14 +182,26 @@ def test_a_gguf_file(tmp_path):
 
 @full
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
-@pytest.mark.parametrize("model", [SMOLLM2, DISTILGPT2, PYTHIA, GRANITE_EXPERTS])
+@pytest.mark.parametrize(
+    "model", [SMOLLM2, SMOLLM2_360M, SMOLVLM, DISTILGPT2, PYTHIA, GRANITE_EXPERTS]
+)
 def test_a_trained_model_is_found_right(model, dtype):
     flags = (*WRONG_LAYERS, *SMALL, f"--dtype={dtype}", "--max-model-len=256")
     with Server(model, *flags) as server:
         assert server.metric(READS_BADLY) == 0
         assert "compares each layer" not in server.log
-        depth = AutoConfig.from_pretrained(model).num_hidden_layers
+        depth = AutoConfig.from_pretrained(model).get_text_config().num_hidden_layers
         assert_all_agree(compare_layers(server), depth)
+
+
+@full
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
+@pytest.mark.parametrize("model", [MINILM, RERANKER])
+def test_a_trained_encoder_is_found_right(model, dtype):
+    with Server(model, *WRONG_LAYERS, f"--dtype={dtype}") as server:
+        report = compare_layers(server, pools=True)
+    assert (report.first_wrong, report.limitation) == (None, None)
+    assert [found.layer for found in report.layers] == ["embedding", *"012345"]
 
 
 @full
@@ -206,4 +222,6 @@ def test_its_memory_does_not_grow_with_the_depth(checkpoints):
         return peak - before
 
     layer = 3 * 512 * 2048 * 4
-    assert growth(20) < growth(2) + 2 * layer
+    shallow, deep = growth(2), growth(20)
+    print(f"It takes {shallow >> 20} MiB for 2 layers, and {deep >> 20} for 20.")
+    assert deep < shallow + 2 * layer

@@ -6,9 +6,9 @@ import torch
 from transformers import AutoModel, AutoTokenizer
 
 from tests.support.machines import full, is_interpreted, on
+from tests.support.models import MINILM
 from tests.support.server import PROBE, Server
 
-MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 FLAGS = ("--dtype", "float16", "--max-num-batched-tokens", 256, *PROBE)
 TEXTS = ["A cat sleeps.", "A dog barks.", "Rivers run down to the sea, slowly. " * 9]
 LAYER = "model.encoder.layer.3.output.dense"

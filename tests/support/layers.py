@@ -11,7 +11,7 @@ from platform_plugins.checks.prompts import PROSE
 WRONG_LAYERS = ("--worker-extension-cls", "tests.support.wrong_layers.WrongLayers")
 
 
-def compare_layers(server, text=PROSE):
+def compare_layers(server, text=PROSE, pools=False):
     def call(method, *args):
         body = {"method": method, "args": args}
         reply = requests.post(f"{server.url}/collective_rpc", json=body, timeout=600)
@@ -19,7 +19,10 @@ def compare_layers(server, text=PROSE):
         return reply.json()["results"][0]
 
     tokens = json.loads(call("record_layers", text))
-    server.complete(tokens, DECODED, ignore_eos=True, cache_salt=uuid.uuid4().hex)
+    if pools:
+        server.post("/pooling", input=tokens).raise_for_status()
+    else:
+        server.complete(tokens, DECODED, ignore_eos=True, cache_salt=uuid.uuid4().hex)
     report = LayerReport.from_json(call("compare_layers"))
     print(*report.layers, sep="\n")
     return report

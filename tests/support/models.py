@@ -11,6 +11,10 @@ GRANITE_EXPERTS = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PYTHIA = "EleutherAI/pythia-160m"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DISTILGPT2 = "distilbert/distilgpt2"
+SMOLLM2_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
 VOCAB_SIZE = 320
 # In the "trapped" checkpoint, this token alone overflows float16.
