@@ -165,6 +165,13 @@ def test_on_a_card(checkpoints, card):
 
 
 @full
+def test_gemma3(checkpoints):
+    """In the sweep its perplexity is too low for start-up to compare its layers."""
+    with Server(checkpoints.tiny("gemma3_text"), *FLAGS) as server:
+        assert_all_agree(compare_layers(server))
+
+
+@full
 def test_under_headroom(checkpoints):
     edits = overflows.stream, overflows.values, overflows.gated_product
     with Server(overflows.overflowing(checkpoints, "llama", *edits), *FLAGS) as server:
@@ -215,7 +222,9 @@ def test_its_memory_does_not_grow_with_the_depth(checkpoints):
                 byte_tokenizer(),
             ),
         )
-        with Server(model, *FLAGS, "--no-audit") as server:
+        # Each tensor gets its own pages, so that holes in the heap do not count.
+        env = {"MALLOC_MMAP_MAX_": "65536", "MALLOC_MMAP_THRESHOLD_": "16384"}
+        with Server(model, *FLAGS, "--no-audit", env=env, fresh=True) as server:
             ((before, _),) = server.probe("reset_peak_memory")
             assert_all_agree(compare_layers(server), depth)
             ((_, peak),) = server.probe("reset_peak_memory")

@@ -1,7 +1,6 @@
 """Kernels and loaders that are wrong alike in prefill and in decoding, so that a model
 still agrees with itself. `WRONG` names the fault from the start."""
 
-import ctypes
 import os
 import re
 from contextlib import ExitStack
@@ -27,7 +26,6 @@ class WrongLayers(Probe):
 
     def probe_reset_peak_memory(self):
         """Returns the resident bytes now, and their peak since the last call."""
-        ctypes.CDLL(None).malloc_trim(0)  # or memory that was freed would hide growth
         status = Path("/proc/self/status").read_text()
         Path("/proc/self/clear_refs").write_text("5")
         sizes = (re.search(rf"{n}:\s*(\d+)", status) for n in ("VmRSS", "VmHWM"))
