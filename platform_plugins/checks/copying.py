@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from platform_plugins.checks.agreement import why_unsound
-from platform_plugins.checks.asks import Check, Score, Tokens
+from platform_plugins.checks.asks import Answer, Check, Score, Tokens
 
 _WORDS, _HINT = 16, 4
 SHORTEST = 4 * _WORDS
@@ -48,6 +48,20 @@ def copying(
     (answer,) = yield [Score(start + far + filler + near + near + far, 3 * _WORDS)]
     if failure := why_unsound(answer):
         return Copying(length, failure=failure)
+    return Copying(length, *_losses(answer))
+
+
+def said_twice(words: Tokens, start: Tokens) -> Score:
+    """The cheapest test, whose answer `is_copied` reads."""
+    near = tuple(random.Random(0).sample(words[1:], _WORDS))
+    return Score(start + words[:1] + near + near, 2 * _WORDS)
+
+
+def is_copied(answer: Answer) -> bool:
+    return Copying(0, *_losses(answer)).copies_near
+
+
+def _losses(answer: Answer) -> tuple[float, float, float]:
     parts = [answer.logprobs[i * _WORDS :][_HINT:_WORDS] for i in range(3)]
-    unseen, near_loss, far_loss = (-fmean(part or [0]) for part in parts)
-    return Copying(length, unseen, near_loss, far_loss)
+    unseen, near, far = (-fmean(part or [0]) for part in parts)
+    return unseen, near, far
