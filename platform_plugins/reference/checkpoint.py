@@ -13,6 +13,8 @@ import torch
 from safetensors import safe_open
 
 from platform_plugins.quantization.gguf.file import GgufFile
+from platform_plugins.quantization.gguf.layout import Change
+from platform_plugins.quantization.gguf.vision import PATH_KEY, multimodal_name
 from platform_plugins.quantization.gguf.weights import (
     Plan,
     plan_weights,
@@ -108,11 +110,18 @@ class GgufCheckpoint(Checkpoint):
 
     def __init__(self, path: Path, config: Any) -> None:
         self._file = GgufFile(path)
+        self._has_vision = bool(getattr(config, PATH_KEY, None))
         self.files = {info.path for info in self._file.tensors.values()}
         self._plans: dict[str, Plan] = defaultdict(dict)
-        for source, targets in plan_weights(self._file, config).items():
+        # For a packed matrix, the loader leaves these to its layer.
+        self._conversions: dict[str, Change] = {}
+        plan = plan_weights(self._file, config.get_text_config())
+        for source, targets in plan.items():
             layer = re.match(r"blk\.\d+", source)
             self._plans[layer[0] if layer else source][source] = targets
+            self._conversions |= {
+                self._name_of(t.name): t.convert for t in targets if t.convert
+            }
         self._held: tuple[str, dict[str, torch.Tensor]] = "", {}
         self._plan_of = {
             name.replace(".qweight", ".weight"): key
@@ -127,14 +136,19 @@ class GgufCheckpoint(Checkpoint):
         if name in tensors:
             return tensors[name][rows].clone()
         packed = name.replace(".weight", ".qweight")
-        return formats.dequantize_gguf(tensors[packed][rows], tensors[f"{packed}_type"])
+        kind, convert = tensors[f"{packed}_type"], self._conversions.get(name)
+        values = formats.dequantize_gguf(tensors[packed][rows], kind)
+        return convert(values) if convert else values
+
+    def _name_of(self, name: str) -> str:
+        return multimodal_name(name) if self._has_vision else name
 
     def _tensors(self, key: str) -> dict[str, torch.Tensor]:
         """One layer's. Its matrices are still packed, and mostly views of the file."""
         if self._held[0] != key:
             self._file.unmap()
             weights = stream_weights(self._file, self._plans[key], True, torch.float32)
-            self._held = key, dict(weights)
+            self._held = key, {self._name_of(name): x for name, x in weights}
         return self._held[1]
 
 

@@ -40,7 +40,7 @@ class Reference:
 def open_checkpoint(config: VllmConfig) -> Checkpoint:
     served = config.model_config
     if is_gguf(served.model_weights):
-        return GgufCheckpoint(Path(served.model_weights), served.hf_text_config)
+        return GgufCheckpoint(Path(served.model_weights), served.hf_config)
     folder = _weights_folder(config)
     return FolderCheckpoint(folder, quantization_settings(served, folder))
 
@@ -108,14 +108,16 @@ def _config(served: ModelConfig) -> Any:
 
 def _follow_vllm(config: Any, served: ModelConfig) -> None:
     """Where it means to differ."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    if "dynamic" in formats.settings_named("rope_type", rope):
+        raise Unavailable("dynamic RoPE depends on lengths other than the request's")
     if served.using_transformers_backend():
         return
+    if config.model_type == "mistral" and rope.get("partial_rotary_factor", 1) < 1:
+        raise Unavailable("Transformers' Mistral cannot rotate a part of each head")
     if config.model_type in _WIDER_WINDOW and config.sliding_window:
         config.sliding_window += 1
     # vLLM chooses these frequencies once, and Transformers for each call's length.
-    rope = getattr(config, "rope_parameters", None) or {}
-    if "dynamic" in formats.settings_named("rope_type", rope):
-        raise Unavailable("vLLM and Transformers scale dynamic RoPE differently")
     original = rope.get("original_max_position_embeddings") or 0
     if "long_factor" in rope and served.max_model_len > original:
         rope["short_factor"] = rope["long_factor"]

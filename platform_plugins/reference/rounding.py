@@ -115,6 +115,10 @@ class Jitter(TorchFunctionMode):
 
     def matmul_input(self, x: torch.Tensor) -> torch.Tensor:
         x = self._moved(x, self._rounding.matmul_spacing, self._rounding.smallest)
+        if self._rounding.matmul_spacing > self._rounding.spacing:
+            # A weight's error is the same for all tokens, so attention keeps it.
+            channels = x.new_empty(x.shape[-1])
+            x = x * (1 + self._steps(channels) * self._rounding.matmul_spacing)
         if self._rounding.has_int8_inputs:
             x = x + self._steps(x) * x.abs().amax(dim=-1, keepdim=True) / 127
         return x

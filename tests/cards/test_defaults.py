@@ -1,7 +1,9 @@
 """The guards on simulated cards, with vLLM's compilation, graphs and cache on."""
 
 import time
+from contextlib import suppress
 
+import openai
 import pytest
 import torch
 
@@ -163,7 +165,8 @@ def test_the_audits_noise_takes_no_more_memory_than_profiling_saw(checkpoints):
         server.probe("go_wrong", fault="hit")
 
         def is_caught():
-            server.complete(random_prompt(300, seed=0), 20, ignore_eos=True)
+            with suppress(openai.InternalServerError):  # the watch may be first
+                server.complete(random_prompt(300, seed=0), 20, ignore_eos=True)
             return server.metric(DISAGREED)
 
         wait_for(is_caught, 120)

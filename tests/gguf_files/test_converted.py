@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support.layers import blames_a_layer
 from tests.support.models import random_prompt
 from tests.support.oracle import assert_greedy
 from tests.support.server import PROBE, Server
@@ -16,6 +17,7 @@ def check(path, reference, env, *flags, lengths=(1, 17, 150)):
     with Server(path, *FLOAT32, *PROBE, *flags, env=env) as server:
         choices = server.complete_together(prompts, 8, logprobs=0, ignore_eos=True)
         weight_bytes = sum(server.probe("weight_bytes"))
+        assert not blames_a_layer(server.log)
     for choice in choices:
         assert_greedy(reference, choice, "float32")
     return weight_bytes

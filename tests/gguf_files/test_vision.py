@@ -218,6 +218,7 @@ def test_a_found_mmproj_answers_as_transformers_does(model, mmproj, env, tmp_pat
     mmproj(tmp_path / "mmproj-BF16.gguf", {"general.name": "Another"})
     clip, frames = video(tmp_path)
     with Server(model, *FLAGS, "--dtype", "float32", env=env) as server:
+        assert "Every layer agrees" in server.log
         assert [entry.id for entry in server.client.models.list()] == [str(model)]
         assert "mmproj-BF16.gguf is left out" in server.log
         one, two = ask(server, image_part(1)), ask(server, image_part(2), image_part(3))

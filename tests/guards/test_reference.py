@@ -180,8 +180,10 @@ def test_under_headroom(checkpoints):
 
 
 @full
-def test_a_gguf_file(tmp_path):
-    with Server(GgufFiles(tmp_path).quantized("llama", "Q4_K_M"), *FLAGS) as server:
+@pytest.mark.parametrize("card", [None, CARDS["ascend"]])
+def test_a_gguf_file(tmp_path, card):
+    model = GgufFiles(tmp_path).quantized("llama", "Q4_K_M")
+    with Server(model, *FLAGS, card=card) as server:
         assert_all_agree(compare_layers(server))
         server.probe("plant", fault="gate_and_up")
         assert "gate_up_proj" in str(compare_layers(server).first_wrong)

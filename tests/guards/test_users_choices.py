@@ -15,6 +15,7 @@ from vllm.v1.worker.gpu.sample.logits_processor import LogitsProcessor
 from tests.guards.test_audit import DEVICE, DISAGREED, wait_for
 from tests.support import overflows
 from tests.support.commands import fake_distribution
+from tests.support.layers import blames_a_layer
 from tests.support.machines import SMALL, full
 from tests.support.models import VOCAB_SIZE, random_prompt
 from tests.support.oracle import assert_greedy
@@ -85,6 +86,7 @@ def test_rope_that_transformers_chooses_for_each_step(checkpoints, rope):
     env = {"VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1"}
     with Server(model, *FLAGS, *flags, env=env) as server:
         assert "The audit passes" in server.log
+        assert not blames_a_layer(server.log)
         assert_stays_healthy(server, length=115)
         assert_stays_healthy(server, length=300)
 

@@ -1,6 +1,7 @@
 """Has a server compare its layers with the reference, as the doctor does."""
 
 import json
+import re
 import uuid
 
 import requests
@@ -26,6 +27,11 @@ def compare_layers(server, text=PROSE, pools=False):
     report = LayerReport.from_json(call("compare_layers"))
     print(*report.layers, sep="\n")
     return report
+
+
+def blames_a_layer(log):
+    """Or fails to compare them. Start-up does that for most random weights."""
+    return re.search("The first to differ.*|The reference failed", log)
 
 
 def assert_all_agree(report, num_layers=2):

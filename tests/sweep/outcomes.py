@@ -10,6 +10,7 @@ from functools import partial
 import openai
 import torch
 
+from tests.support.layers import blames_a_layer
 from tests.support.machines import SMALL
 from tests.support.models import random_prompt
 from tests.support.oracle import TOLERANCE, assert_greedy, reference_logits
@@ -117,7 +118,7 @@ def _serve(model, reference, tolerance, step_tokens):
                 return _failure(server.log)
             if "The audit passes" not in server.log or "engine again" in server.log:
                 return CRASHED
-            if re.search("The first to differ|The reference failed", server.log):
+            if blames_a_layer(server.log):
                 print(server.log[-20_000:])
                 return CRASHED
     except StartupError as error:

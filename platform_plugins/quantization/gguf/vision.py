@@ -62,15 +62,20 @@ def multimodal_files(file: GgufFile, mmproj: GgufFile, text: Config) -> Config:
     return {"config.json": config | tokens, **processors}
 
 
+def multimodal_name(name: str) -> str:
+    """Of one of the text model's tensors."""
+    if name.startswith("model."):
+        return "model.language_model." + name.removeprefix("model.")
+    return name
+
+
 def multimodal_weights(text: Weights, mmproj: GgufFile, model_config: Any) -> Weights:
     """Both files' tensors, under a multimodal checkpoint's names."""
     with naming(mmproj.path):
         # Again, because --hf-overrides may have changed the config.
         plan = _plan(mmproj, model_config.hf_config.vision_config.to_dict())
     for name, tensor in text:
-        if name.startswith("model."):
-            name = "model.language_model." + name.removeprefix("model.")
-        yield name, tensor
+        yield multimodal_name(name), tensor
     frames = {name: plan.pop(name) for name in _FRAMES}
     kernels = stream_weights(mmproj, frames, False, model_config.dtype)
     yield _PATCH_WEIGHT, torch.stack([kernel for _, kernel in kernels], dim=2)
