@@ -22,6 +22,7 @@ METHODS = (
     "awq",
     "compressed-tensors",
     "fp8",
+    "gpt_oss_mxfp4",
     "gptq",
     "modelopt",
     "mxfp4",

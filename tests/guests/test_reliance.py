@@ -33,6 +33,7 @@ NOT_VLLMS = {
         "_tied_weights_keys",
     ),
     *("_asdict", "_exit", "_max_workers", "_option_string_actions", "disabled"),
+    *("_buffers", "_parameters", "_make_wrapper_subclass", "_from_config"),
     "advance",
 }
 

@@ -56,7 +56,7 @@ def write(checkpoints, folder, down_exponent=0):
     ids=str,
 )
 def test_in_mxfp4(checkpoints, tmp_path, flags):
-    check(*write(checkpoints, tmp_path), FLOAT16, *flags)
+    assert "Every layer agrees" in check(*write(checkpoints, tmp_path), FLOAT16, *flags)
 
 
 @full
