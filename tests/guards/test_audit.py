@@ -246,7 +246,7 @@ def test_while_serving(model):
 
         # Other requests' values in a cached prefix: evicted, and nothing worse.
         # These answers are too short to show a sign, so only the sample finds it.
-        server.probe("swap_blocks")
+        server.probe("overwrite_blocks")
         spoilt = server.complete(LONG, 3, logprobs=0, ignore_eos=True)
         with pytest.raises(AssertionError):
             assert_greedy(model, spoilt, "float16")

@@ -26,11 +26,13 @@ class WrongDevice(Probe):
         if self.parallel_config.data_parallel_index == engine:
             _active.clear()
 
-    def probe_swap_blocks(self):
-        """Every block in use gets the values of another."""
-        for cache in self._paged_caches():
+    def probe_overwrite_blocks(self):
+        """Every block in use gets the values of one. A shuffle could change nothing,
+        since the audit leaves copies of a prompt."""
+        # All of it, since start-up has the first requests take the last blocks.
+        for cache in (layer.kv_cache for layer in self._attention_layers()):
             used = cache.flatten(1).ne(0).any(dim=1).nonzero()[:, 0]
-            cache[used] = cache[used.roll(len(used) // 2)]
+            cache[used] = cache[used[0]].clone()
 
 
 def _attend(attend, backend):
