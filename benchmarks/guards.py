@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 
 import psutil
-import requests
 
 from benchmarks import load, watch
 from benchmarks.report import Comparison, take_turns
@@ -74,10 +73,7 @@ def _ordinary_chats(server, rounds):
 
 
 def _seconds(server, whose):
-    body = {"method": f"{whose}_seconds"}
-    reply = requests.post(f"{server.url}/collective_rpc", json=body, timeout=60)
-    reply.raise_for_status()
-    return float(reply.json()["results"][0])
+    return float(server.call_workers(f"{whose}_seconds", timeout=60)[0])
 
 
 def main():

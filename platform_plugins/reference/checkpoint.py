@@ -1,7 +1,6 @@
 """A checkpoint's weights, one at a time, under the names that they have unquantized."""
 
 import hashlib
-import json
 import re
 from abc import ABC, abstractmethod
 from collections import defaultdict
@@ -12,6 +11,7 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
+from platform_plugins.quantization.formats.settings import parse_settings
 from platform_plugins.quantization.gguf.file import GgufFile
 from platform_plugins.quantization.gguf.layout import Change
 from platform_plugins.quantization.gguf.vision import PATH_KEY, multimodal_name
@@ -164,7 +164,8 @@ def is_damaged(file: Path) -> bool:
 def _weight_files(folder: Path) -> list[Path]:
     first = next((folder / n for n in WEIGHT_FILES if (folder / n).is_file()), None)
     if first and first.suffix == ".json":
-        names = set(json.loads(first.read_bytes())["weight_map"].values())
+        index = parse_settings(first.read_bytes(), str(first))
+        names = set(index["weight_map"].values())
         return [folder / name for name in sorted(names)]
     if files := sorted(folder.glob("*.safetensors")) or list(filter(None, [first])):
         return files

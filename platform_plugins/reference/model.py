@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,7 +11,11 @@ import transformers
 from huggingface_hub import try_to_load_from_cache
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
-from platform_plugins.quantization.formats.settings import SETTINGS_FILES, respell
+from platform_plugins.quantization.formats.settings import (
+    SETTINGS_FILES,
+    parse_settings,
+    respell,
+)
 from platform_plugins.quantization.gguf.reference import is_gguf
 from platform_plugins.reference import Unavailable, formats
 from platform_plugins.reference.checkpoint import (
@@ -51,7 +54,7 @@ def quantization_settings(served: ModelConfig, folder: Path) -> dict[str, Any]:
     )
     for name in SETTINGS_FILES:
         if not settings and (folder / name).is_file():
-            settings = json.loads((folder / name).read_bytes())
+            settings = parse_settings((folder / name).read_bytes(), name)
     settings = dict(settings or {})
     return respell(settings, "the quantization settings") or settings
 

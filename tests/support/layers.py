@@ -4,8 +4,6 @@ import json
 import re
 import uuid
 
-import requests
-
 from platform_plugins.checks.layers import DECODED, LayerReport
 from platform_plugins.checks.prompts import PROSE
 
@@ -13,18 +11,14 @@ WRONG_LAYERS = ("--worker-extension-cls", "tests.support.wrong_layers.WrongLayer
 
 
 def compare_layers(server, text=PROSE, pools=False):
-    def call(method, *args):
-        body = {"method": method, "args": args}
-        reply = requests.post(f"{server.url}/collective_rpc", json=body, timeout=600)
-        reply.raise_for_status()
-        return reply.json()["results"][0]
-
-    tokens = json.loads(call("record_layers", text))
+    tokens = json.loads(server.call_workers("record_layers", text)[0])
     if pools:
         server.post("/pooling", input=tokens).raise_for_status()
     else:
         server.complete(tokens, DECODED, ignore_eos=True, cache_salt=uuid.uuid4().hex)
-    report = LayerReport.from_json(call("compare_layers"))
+    report = LayerReport.from_json(
+        server.call_workers("compare_layers", timeout=600)[0]
+    )
     print(*report.layers, sep="\n")
     return report
 

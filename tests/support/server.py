@@ -205,12 +205,16 @@ class Server:
     def reset_prefix_cache(self):
         requests.post(f"{self.url}/reset_prefix_cache", timeout=30).raise_for_status()
 
+    def call_workers(self, method, *args, timeout=120):
+        body = {"method": method, "args": args}
+        reply = requests.post(f"{self.url}/collective_rpc", json=body, timeout=timeout)
+        reply.raise_for_status()
+        return reply.json()["results"]
+
     def probe(self, method, **arguments):
         """Calls a method of `Probe` in every worker, and returns each one's result."""
-        body = {"method": "probe", "args": [method, json.dumps(arguments)]}
-        reply = requests.post(f"{self.url}/collective_rpc", json=body, timeout=120)
-        reply.raise_for_status()
-        return [json.loads(result) for result in reply.json()["results"]]
+        results = self.call_workers("probe", method, json.dumps(arguments))
+        return [json.loads(result) for result in results]
 
 
 def _is_tiny(model):

@@ -23,6 +23,7 @@ from platform_plugins.guards.shared.tracing import (
     Kind,
     Layer,
     float_tensors,
+    inputs_of,
     intercept,
     shards_of,
 )
@@ -167,8 +168,7 @@ class Recorder:
         if (number := int(found[1]) if found else AFTER_LAYERS) != self._layer:
             self._save_layer()
             self._layer = number
-        count = {Kind.ATTENTION: 3, Kind.NORM: 2}.get(layer.kind, 1)
-        given = float_tensors([*args, *kwargs.values()])[:count]
+        given = inputs_of(layer, args, kwargs)
         inputs = self._own_rows(given, self._moves(layer, "inputs"))
         if layer.kind is Kind.EXPERTS and "topk_ids" in kwargs:
             inputs += self._own_rows([kwargs["topk_ids"], kwargs["topk_weights"]], [])

@@ -144,8 +144,7 @@ def _watched(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    inputs = float_tensors([*args, *kwargs.values()])
-    inputs = inputs[: {Kind.ATTENTION: 3, Kind.NORM: 2}.get(watched.kind, 1)]
+    inputs = inputs_of(watched, args, kwargs)
     # Measured first, since fused norms overwrite their inputs.
     peaks = [row_peaks(x, num_rows()) for x in inputs]
     call = Call(watched, inputs[0].shape[-1] if inputs else 0, peaks)
@@ -161,6 +160,12 @@ def _watched(
     call.output_peaks = [row_peaks(y, num_rows()) for y in outputs]
     calls.append(call)
     return result
+
+
+def inputs_of(layer: Layer, args: Any, kwargs: Any) -> list[torch.Tensor]:
+    """Attention has Q, K and V, and a norm may have a residual."""
+    count = {Kind.ATTENTION: 3, Kind.NORM: 2}.get(layer.kind, 1)
+    return float_tensors([*args, *kwargs.values()])[:count]
 
 
 def shards_of(linear: Layer, output: torch.Tensor) -> list[torch.Tensor]:
