@@ -87,10 +87,5 @@ class AscendPlatform(TritonlessPlatform):
         return torch.accelerator.max_memory_allocated(device)
 
     @classmethod
-    def get_punica_wrapper(cls) -> str:
-        """vLLM's LoRA operators for the CPU are plain torch, and run anywhere."""
-        return "vllm.lora.punica_wrapper.punica_cpu.PunicaWrapperCPU"
-
-    @classmethod
     def support_hybrid_kv_cache(cls) -> bool:
         return True

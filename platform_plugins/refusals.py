@@ -3,6 +3,11 @@
 Only with the guards on do we refuse what vLLM alone would accept.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from pydantic import ValidationError
+
 from platform_plugins.log import get_logger
 from platform_plugins.options import OptionError, Options
 
@@ -23,6 +28,18 @@ def follow(options: Options) -> None:
     """These are the options of the engine that this process starts or serves."""
     global _mode
     _mode = options.guards
+
+
+@contextmanager
+def unwrapped() -> Iterator[None]:
+    """vLLM's configs are pydantic's, whose error would end the log with a link."""
+    try:
+        yield
+    except ValidationError as error:
+        cause = error.errors()[0].get("ctx", {}).get("error")
+        if isinstance(cause, Refusal):
+            raise cause from cause.__cause__
+        raise
 
 
 def refuse(error: Exception, vllm_accepts: bool = True) -> None:

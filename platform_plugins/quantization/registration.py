@@ -15,7 +15,7 @@ from platform_plugins import reliance
 from platform_plugins.host import host
 from platform_plugins.quantization import gguf
 from platform_plugins.quantization.errors import CheckpointError
-from platform_plugins.quantization.files import refuse_damaged_files
+from platform_plugins.quantization.files import mlx_tensors, refuse_damaged_files
 from platform_plugins.quantization.formats.settings import (
     SETTINGS_FILES,
     parse_settings,
@@ -93,6 +93,12 @@ class SettingsParser(hf_configs.HFConfigParser):
             model, trust_remote_code, revision, *args, **kwargs
         )
         settings = fields.get("quantization_config")
+        if settings and "quantization" in fields:  # MLX writes both, and no method
+            tensors = hf_configs.get_safetensors_params_metadata(
+                str(model), revision=revision
+            )
+            if fault := mlx_tensors(tensors):
+                raise CheckpointError(f"Cannot load {model}: {fault}.")
         try:
             if settings:
                 settings = respell(settings, "config.json") or settings

@@ -4,13 +4,14 @@ import hashlib
 import re
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import safe_open
 
+from platform_plugins.quantization.files import load_pickle, names_in
 from platform_plugins.quantization.formats.settings import parse_settings
 from platform_plugins.quantization.gguf.file import GgufFile
 from platform_plugins.quantization.gguf.layout import Change
@@ -48,7 +49,7 @@ class Checkpoint(ABC):
 class FolderCheckpoint(Checkpoint):
     def __init__(self, folder: Path, settings: Mapping[str, Any]) -> None:
         self.files, self.settings = _weight_files(folder), settings
-        self._file_of = {name: file for file in self.files for name in _names_in(file)}
+        self._file_of = {name: file for file in self.files for name in names_in(file)}
         by_module: dict[str, set[str]] = defaultdict(set)
         for name in self._file_of:
             module, _, leaf = name.rpartition(".")
@@ -97,7 +98,7 @@ class FolderCheckpoint(Checkpoint):
         """A copy, so that the pages of the file that it has read can go."""
         file = self._file_of[name]
         if file.suffix == ".bin":
-            whole = _load_pickle(file)[name]
+            whole = load_pickle(file)[name]
         else:
             with safe_open(file, framework="pt") as opened:
                 whole = opened.get_tensor(name)
@@ -127,7 +128,7 @@ class GgufCheckpoint(Checkpoint):
             name.replace(".qweight", ".weight"): key
             for key in self._plans
             for name in self._tensors(key)
-            if not name.endswith(".qweight_type")
+            if not name.endswith((".qweight_type", ".qweight_factor"))
         }
         self.names = self._plan_of.keys()
 
@@ -138,6 +139,7 @@ class GgufCheckpoint(Checkpoint):
         packed = name.replace(".weight", ".qweight")
         kind, convert = tensors[f"{packed}_type"], self._conversions.get(name)
         values = formats.dequantize_gguf(tensors[packed][rows], kind)
+        values *= tensors[f"{packed}_factor"]
         return convert(values) if convert else values
 
     def _name_of(self, name: str) -> str:
@@ -170,14 +172,3 @@ def _weight_files(folder: Path) -> list[Path]:
     if files := sorted(folder.glob("*.safetensors")) or list(filter(None, [first])):
         return files
     raise Unavailable("it finds no safetensors or PyTorch files of this model")
-
-
-def _names_in(file: Path) -> Iterable[str]:
-    if file.suffix == ".bin":
-        return _load_pickle(file)
-    with safe_open(file, framework="pt") as opened:
-        return opened.keys()
-
-
-def _load_pickle(file: Path) -> dict[str, torch.Tensor]:
-    return torch.load(file, map_location="cpu", weights_only=True, mmap=True)

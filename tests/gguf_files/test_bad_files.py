@@ -59,7 +59,11 @@ def test_a_bad_tensor_is_named(tmp_path, changes, message):
 @pytest.mark.parametrize(
     ("key", "value", "message"),
     [
-        ("general.architecture", "mamba", "is 'mamba'; it must be one of llama, qwen2"),
+        (
+            "general.architecture",
+            "mamba",
+            "is 'mamba'; it must be one of llama, mistral3",
+        ),
         ("{arch}.embedding_length", None, "llama.embedding_length is missing"),
         ("{arch}.embedding_length", "256", "is '256'; it must be an integer"),
         ("{arch}.feed_forward_length", 768, "shape [512, 256], but the model's"),

@@ -52,3 +52,65 @@ def test_a_tag_picks_one_model_in_a_folder(tmp_path):
         locate(f"{tmp_path}:Q4_K")
     with pytest.raises(FileNotFoundError, match="There is no file"):
         locate(str(tmp_path / "absent.gguf"))
+
+
+REPOSITORY = [
+    "README.md",
+    "m-Q4_K_M.gguf",
+    "m-UD-Q4_K_M.gguf",
+    "m-UD-Q2_K_XL.gguf",
+    "mtp-m-Q4_K_M.gguf",
+    "MTP/m-mtp-Q8_0.gguf",
+    "Q8_0/m-Q8_0-00001-of-00002.gguf",
+    "Q8_0/m-Q8_0-00002-of-00002.gguf",
+    "m-fp16.gguf",
+    "m-BF16.gguf",
+    "mmproj-F16.gguf",
+    "m-NVFP4.gguf",
+    "a-Q3_K.gguf",
+    "b-Q3_K.gguf",
+]
+
+
+@pytest.fixture
+def downloads(tmp_path, monkeypatch):
+    """What has been asked of a Hub that holds REPOSITORY."""
+    import huggingface_hub as hub
+
+    asked = []
+
+    def download(repository, allow_patterns, **_):
+        asked.extend(
+            hub.utils.filter_repo_objects(REPOSITORY, allow_patterns=allow_patterns)
+        )
+        return str(tmp_path)
+
+    monkeypatch.setattr(hub.constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(hub, "list_repo_files", lambda *_, **__: REPOSITORY)
+    monkeypatch.setattr(hub, "snapshot_download", download)
+    return asked
+
+
+@pytest.mark.parametrize(
+    ("tag", "names"),
+    [
+        ("Q4_K_M", ["m-Q4_K_M.gguf"]),
+        ("ud-q4_k_m", ["m-UD-Q4_K_M.gguf"]),
+        ("Q2_K_XL", ["m-UD-Q2_K_XL.gguf"]),
+        ("Q8_0", REPOSITORY[6:8]),
+        ("fp16", ["m-fp16.gguf"]),
+        ("F16", ["m-fp16.gguf"]),
+        ("bf16", ["m-BF16.gguf"]),
+        ("NVFP4", ["m-NVFP4.gguf"]),
+    ],
+)
+def test_only_the_chosen_model_is_downloaded(downloads, tmp_path, tag, names):
+    assert is_gguf(f"owner/name:{tag}")
+    assert locate(f"owner/name:{tag}") == tmp_path / names[0]
+    assert downloads == names
+
+
+def test_a_tag_that_means_two_models_downloads_neither(downloads):
+    with pytest.raises(FileNotFoundError, match=r"matches a-Q3_K\.gguf, b-Q3_K\.gguf"):
+        locate("owner/name:Q3_K")
+    assert not downloads

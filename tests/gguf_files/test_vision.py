@@ -1,4 +1,4 @@
-"""Qwen3.5 with its mmproj, both written by llama.cpp's converter."""
+"""Qwen3.5 and Qwen3-VL with an mmproj, both written by llama.cpp's converter."""
 
 import base64
 import copy
@@ -29,11 +29,14 @@ from tests.support.machines import SMALL, full
 from tests.support.models import DISTILGPT2, tiny_model
 from tests.support.multimodal import picture
 from tests.support.oracle import TOLERANCE
+from tests.support.rewriting import rewritten
 from tests.support.server import Server, startup_error
 
 pytestmark = full  # the converter is a download, and takes seconds for each file
 
 DENSE, MOE = "qwen3_5", "qwen3_5_moe"
+VL, VL_MOE = "qwen3_vl", "qwen3_vl_moe"
+VL_ROPE = {"rope_type": "default", "rope_theta": 5e6, "mrope_section": [12, 10, 10]}
 TOKENS = {
     "vision_start_token_id": "<|vision_start|>",
     "vision_end_token_id": "<|vision_end|>",
@@ -55,18 +58,27 @@ def original(family):
     tokenizer.add_tokens(list(TOKENS.values()), special_tokens=True)
     template = (llama_cpp_source() / "models/templates/Qwen3.5-4B.jinja").read_text()
     tokenizer.chat_template = template
-    settings = copy.deepcopy(FAMILIES[f"{family}_text"])
+    is_vl = family in (VL, VL_MOE)
+    plain = family.replace("_vl", "") if is_vl else f"{family}_text"
+    settings = copy.deepcopy(FAMILIES[plain])
     settings |= {"head_dim": 64, "vocab_size": 152000, "eos_token_id": 151643}
-    text = tiny_model(f"{family}_text", **settings)
-    vision = {"depth": 2, "hidden_size": 64, "intermediate_size": 96, "num_heads": 2}
+    if is_vl:
+        settings["rope_parameters"] = VL_ROPE | {"mrope_interleaved": True}
+    text = tiny_model(plain, **settings)
+    vision = {
+        "depth": 2 + is_vl,
+        "hidden_size": 64,
+        "intermediate_size": 96,
+        "num_heads": 2,
+    }
     config = hf.AutoConfig.for_model(
         family,
-        text_config=text.config.to_dict(),
+        text_config=text.config.to_dict() | {"model_type": f"{family}_text"},
         vision_config=vision | {"out_hidden_size": 64, "num_position_embeddings": 25},
         tie_word_embeddings=text.config.tie_word_embeddings,
         **{key: tokenizer.convert_tokens_to_ids(t) for key, t in TOKENS.items()},
     )
-    config.vision_config.deepstack_visual_indexes = []  # as released
+    config.vision_config.deepstack_visual_indexes = [1, 2] if is_vl else []
     model = hf.AutoModelForImageTextToText.from_config(config).eval()
     model.model.language_model.load_state_dict(text.model.state_dict())
     model.lm_head.load_state_dict(text.lm_head.state_dict())
@@ -88,6 +100,12 @@ def original(family):
     return model, processor
 
 
+def as_published(tensors):
+    """Qwen3-VL's experts are stored transposed, and the converter expects that."""
+    for name in [name for name in tensors if ".experts." in name]:
+        tensors[name] = tensors[name].transpose(1, 2).contiguous()
+
+
 @pytest.fixture(scope="session")
 def written(tmp_path_factory):
     root = tmp_path_factory.mktemp("converted")
@@ -98,9 +116,11 @@ def written(tmp_path_factory):
         if not source.exists():
             for part in original(family):
                 part.save_pretrained(source)
+            if family == VL_MOE:
+                source = rewritten(source.rename(root / "saved"), source, as_published)
         name = f"{'mmproj-' * mmproj}{family}-{precision.upper()}.gguf"
-        only = "--mmproj" if mmproj else "--no-mtp"
-        return convert(source, root / name, "--outtype", precision, only)
+        only = ["--mmproj"] if mmproj else ["--no-mtp"] if "_vl" not in family else []
+        return convert(source, root / name, "--outtype", precision, *only)
 
     return write
 
@@ -232,7 +252,13 @@ def test_a_found_mmproj_answers_as_transformers_does(model, mmproj, env, tmp_pat
 
 
 @pytest.mark.parametrize(
-    ("family", "card", "dtype"), [(MOE, None, "float32"), (DENSE, "t4", "float16")]
+    ("family", "card", "dtype"),
+    [
+        (MOE, None, "float32"),
+        (VL, None, "float32"),
+        (VL_MOE, None, "float32"),
+        (DENSE, "t4", "float16"),
+    ],
 )
 def test_quantized_files_with_a_named_mmproj(
     written, env, t4_env, tmp_path, family, card, dtype
@@ -247,6 +273,21 @@ def test_quantized_files_with_a_named_mmproj(
         reply = ask(server, image_part(1), tokens=2)
     rounded = rounded_to_q8(family)
     assert gap(family, reply, rounded, images=[picture(1)[0]]) < TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize("family", [VL, VL_MOE])
+@pytest.mark.parametrize("has_mmproj", [False, True])
+def test_qwen3_vl(written, env, tmp_path, family, has_mmproj):
+    path = link(written(family), tmp_path / "model.gguf")
+    if has_mmproj:
+        link(written(family, mmproj=True), tmp_path / "mmproj.gguf")
+    with Server(path, *FLAGS, "--dtype", "float32", env=env) as server:
+        assert "Every layer agrees" in server.log
+        assert "does not read for this architecture" not in server.log
+        assert gap(family, ask(server)) < TOLERANCE["float32"]
+        if has_mmproj:
+            reply = ask(server, image_part(1))
+            assert gap(family, reply, images=[picture(1)[0]]) < TOLERANCE["float32"]
 
 
 def test_text_is_served_beside_an_mmproj_that_does_not_fit(
@@ -266,7 +307,7 @@ def test_refusals_at_start_up(written, checkpoints, env):
     path = written(DENSE, mmproj=True)
     assert f"Cannot load {path}: it is an mmproj" in startup_error(path, env=env)
     log = startup_error(checkpoints.tiny("llama"), "--mmproj", path, env=env)
-    assert "--mmproj needs a qwen35 or qwen35moe GGUF file" in log
+    assert "--mmproj needs a Qwen3.5 or Qwen3-VL GGUF file" in log
 
 
 @pytest.mark.parametrize(
@@ -275,7 +316,11 @@ def test_refusals_at_start_up(written, checkpoints, env):
         ("general.architecture", "llama", "is 'llama'; it must be clip"),
         ("clip.projector_type", "gemma3", "is 'gemma3'; it must be qwen3vl_merger"),
         ("clip.vision.projection_dim", 128, "is 128; it must be 64"),
-        ("clip.vision.is_deepstack_layers", [True, False], "it must be all false"),
+        (
+            "clip.vision.is_deepstack_layers",
+            [True, False],
+            "it must be true for 0 layers",
+        ),
         ("clip.use_gelu", False, "is False; it must be true"),
         ("clip.vision.attention.head_count", 3, "is 3; it must be a divisor"),
         ("clip.vision.image_size", 81, "is 81; it must be a multiple of 16"),
@@ -347,7 +392,7 @@ def test_options_that_leave_it_out(model, mmproj, log):
 def test_a_model_that_takes_no_mmproj(files, mmproj, tmp_path):
     path = mmproj(tmp_path / "mmproj.gguf")
     for family, message in {
-        "qwen3": "is 'qwen3'; it must be qwen35 or qwen35moe",
+        "qwen3": "is 'qwen3'; it must be one of qwen35, qwen35moe",
         "qwen3_5_text": "has no special token <.image_pad.>",
     }.items():
         model = link(files.floats(family), tmp_path / f"{family}.gguf")
@@ -394,7 +439,7 @@ def test_a_hub_repository(written, mmproj, log, tmp_path, monkeypatch):
     assert choose("owner/name:F32") is None
     assert "owner/name cannot be read: no route" in log.text
 
-    names = [path.name for path in remote.iterdir()]
+    names = ["F32/model-F32.gguf", *(path.name for path in remote.iterdir())]
     monkeypatch.setattr(hub, "list_repo_files", lambda *_, **__: names)
     assert choose("owner/name:F32") == "mmproj-F16.gguf"
     assert downloads == ["mmproj-BF16.gguf", "mmproj-F16.gguf"]

@@ -58,6 +58,16 @@ def test_markers_and_the_text_after_them(folder, tmp_path, name):
     assert tokenizer.encode(text, add_special_tokens=False) == expected
 
 
+@pytest.mark.parametrize("name", ["gpt-neox", "aquila"])
+def test_a_vocabulary_that_names_no_rule_for_splitting(folder, tmp_path, name):
+    path = folder / f"ggml-vocab-{name}.gguf"
+    assert "tokenizer.ggml.pre" not in GgufFile(path).metadata
+    text = " ".join(TEXTS) + " f(x) = 1234567 + [2.5]; // $a<=b"
+    flags = ("--ids", "--no-escape", "--no-bos", "--prompt", text)
+    expected = json.loads(llama_cpp("llama-tokenize", "--model", path, *flags))
+    assert load(path, tmp_path).encode(text, add_special_tokens=False) == expected
+
+
 def test_phi3s_markers_swallow_the_space_after_them(folder, tmp_path):
     path = folder / "ggml-vocab-phi-3.gguf"
     text = "<|user|>\nHi there<|end|>\n<|assistant|>\n 1<|endoftext|>\nok"

@@ -40,6 +40,24 @@ _LONGROPE = {
     "short_factor": torch.linspace(1, 2, 24).tolist(),
     "long_factor": torch.linspace(1.5, 16, 24).tolist(),
 }
+_GLM4_MOE = {
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 64,
+    "first_k_dense_replace": 1,
+    "routed_scaling_factor": 2.5,
+    "attention_bias": True,
+    "use_qk_norm": True,
+}
+_MINISTRAL_ROPE = {
+    "rope_type": "yarn",
+    "rope_theta": 1e5,
+    "factor": 16.0,
+    "original_max_position_embeddings": 64,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+    "llama_4_scaling_beta": 0.5,
+}
 MODELS = {
     "gemma4-e": (
         "gemma4_text",
@@ -98,6 +116,12 @@ MODELS = {
         },
     ),
     "glm4": ("glm4", {}),
+    "glm4moe": ("glm4_moe", _GLM4_MOE),
+    "glm4moe-groups": (
+        "glm4_moe",
+        _GLM4_MOE | {"n_group": 4, "topk_group": 2, "use_qk_norm": False},
+    ),
+    "ministral3": ("ministral3", {"rope_parameters": _MINISTRAL_ROPE}),
 }
 
 
@@ -112,7 +136,7 @@ class ConvertedFiles:
         if not folder.exists():
             model_type, settings = MODELS[name]
             is_gemma = model_type == "gemma4_text"
-            tokenizer = _sentencepiece() if is_gemma else _gpt2(self._folder)
+            tokenizer = _sentencepiece() if is_gemma else gpt2_tokenizer(self._folder)
             sizes = {
                 "vocab_size": len(tokenizer),
                 "eos_token_id": tokenizer.eos_token_id,
@@ -177,7 +201,7 @@ class ConvertedFiles:
     def _converted(self, folder):
         path = self._folder / f"{folder.name}-F32.gguf"
         # Transformers' model has no block for multi-token prediction.
-        flags = ["--no-mtp"] if folder.name == "qwen3next" else []
+        flags = ["--no-mtp"] if folder.name.startswith(("qwen3next", "glm4moe")) else []
         if not path.exists():
             convert(folder, path, "--outtype", "f32", *flags)
         return path
@@ -188,6 +212,8 @@ def _vary(model):
     for name, tensor in model.state_dict().items():
         if name.endswith(("layer_scalar", "router.scale", "per_expert_scale")):
             tensor.uniform_(0.5, 1.5)
+        elif name.endswith("e_score_correction_bias"):
+            tensor.normal_(std=0.1)
         elif name.endswith(("sinks", "proj_bias")):
             tensor.normal_()
         elif name.endswith("q_norm.weight") and "gemma4" in model.config.model_type:
@@ -214,11 +240,12 @@ def _write_mxfp4(plain, packed):
     _update(packed / "config.json", quantization_config={"quant_method": "mxfp4"})
 
 
-def _gpt2(cache):
+def gpt2_tokenizer(cache):
     """The converter takes only the byte-level vocabularies that it knows."""
     file = GgufFile(llama_cpp_source() / "models/ggml-vocab-gpt-2.gguf")
     tokenizer = AutoTokenizer.from_pretrained(tokenizer_folder(file, cache))
-    tokenizer.add_tokens(["<|user|>"], special_tokens=True)  # which GLM-4 must have
+    glms = ["<|user|>", "[gMASK]", "<|observation|>"]  # the converter demands these
+    tokenizer.add_tokens(glms, special_tokens=True)
     return tokenizer
 
 

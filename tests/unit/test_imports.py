@@ -18,6 +18,7 @@ RANKS = {
     "host.py": 1,
     "attention": 2,
     "quantization": 2,
+    "folders": 3,
     "reference": 3,
     "guards": 4,
 }

@@ -21,12 +21,16 @@ from platform_plugins.options import CONFIG_KEY, options_of, read_options, take_
 
 logger = get_logger(__name__)
 
+_FOLDERS = "platform_plugins.folders"
+
 
 def start() -> None:
     formats = "platform_plugins.quantization.registration"
     host().activate()
     has_formats = reliance.start("formats", f"{formats}:register")
-    reliance.start("files", f"{__name__}.user_files:read_as_users_save_them")
+    reliance.start("files", f"{_FOLDERS}.user_files:read_as_users_save_them")
+    reliance.start("rope", f"{_FOLDERS}.rope:keep_base_under_overrides")
+    reliance.start("pooling", f"{_FOLDERS}.pooling:read_every_mode")
     reliance.start(
         "startup-errors",
         "platform_plugins.guards.shared.startup_errors:raise_recorded_errors",
@@ -42,7 +46,13 @@ def start() -> None:
     @patch(EngineArgs, "create_model_config")
     def follow_options(stock: Stock, self: EngineArgs) -> Any:
         refusals.follow(read_options(self.additional_config))
-        return stock(self)
+        with refusals.unwrapped():
+            return stock(self)
+
+    @patch(EngineArgs, "create_engine_config")
+    def end_on_the_refusal(stock: Stock, *args: Any, **kwargs: Any) -> Any:
+        with refusals.unwrapped():
+            return stock(*args, **kwargs)
 
     @patch(VllmConfig, "__post_init__")
     def take_and_check_options(stock: Stock, self: VllmConfig) -> None:
@@ -71,6 +81,8 @@ def start() -> None:
                 reliance.start("formats", f"{formats}:prepare_worker", self.vllm_config)
             stock(self)
             host().prepare_worker(self.vllm_config)
+            if (model := self.vllm_config.model_config).runner_type == "pooling":
+                reliance.start("pooling", f"{_FOLDERS}.pooling:prepare_worker", model)
             guard_worker(self.worker)
 
     @patch(InputProcessor, "__init__")

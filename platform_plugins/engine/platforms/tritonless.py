@@ -4,6 +4,7 @@ from argparse import ArgumentParser
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, get_args
 
+from platform_plugins import reliance
 from platform_plugins.attention.hybrid import (
     has_gated_delta_layers,
     register_gated_delta_layers,
@@ -47,6 +48,16 @@ class TritonlessPlatform(PluginPlatform):
         # A patch: all it does is force TRITON_ATTN for heads of two sizes, which our
         # backends take. Delete it when vLLM leaves that choice to the platform.
         Gemma4Config.verify_and_update_config = staticmethod(lambda vllm_config: None)
+
+    @classmethod
+    def activate(cls) -> None:
+        super().activate()
+        module = "platform_plugins.quantization.float_cache"
+        reliance.start("float-cache", f"{module}:overrule_checkpoints")
+
+    @classmethod
+    def get_punica_wrapper(cls) -> str:
+        return f"{__package__}.lora.TorchPunicaWrapper"
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:

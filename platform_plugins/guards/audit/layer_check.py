@@ -13,12 +13,11 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     ParallelLMHead,
     VocabParallelEmbedding,
 )
-from vllm.tokenizers import cached_tokenizer_from_config
 
 from platform_plugins.checks.layers import DECODED, LayerReport
 from platform_plugins.guards.audit.examination import longest_request
 from platform_plugins.guards.audit.recorder import AFTER_LAYERS, Recorder
-from platform_plugins.guards.shared.held_model import HeldModel, language_model
+from platform_plugins.guards.shared.held_model import HeldModel, encoded, language_model
 from platform_plugins.guards.shared.ranks import gather
 from platform_plugins.guards.shared.widener import Widener
 from platform_plugins.kernel_choice import choice_of
@@ -38,10 +37,9 @@ _FUSED = {
 def record_layers(worker: Worker, text: str) -> str:
     """Returns the tokens, as JSON, of the request that it will record."""
     config, runner = worker.vllm_config, worker.model_runner
-    prompt = HeldModel.of(runner).calibration_tokens
-    if tokenizer := cached_tokenizer_from_config(config.model_config):
-        vocabulary = range(config.model_config.get_vocab_size())
-        prompt = [token for token in tokenizer.encode(text) if token in vocabulary]
+    prompt = (
+        encoded(config.model_config, text) or HeldModel.of(runner).calibration_tokens
+    )
     prompt = prompt[: min(_MOST_TOKENS, longest_request(config) - DECODED)]
     worker.layer_recorder = Recorder(runner, prompt, worker.guards.find(Widener))
     return json.dumps(prompt)

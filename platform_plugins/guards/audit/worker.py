@@ -21,7 +21,7 @@ from platform_plugins.guards.audit.requests import PREFIX
 from platform_plugins.guards.audit.scheduler import Describe, Description, Uncompiled
 from platform_plugins.guards.audit.scope import Scope, has_narrow_cache
 from platform_plugins.guards.base import Messages, WorkerPart
-from platform_plugins.guards.shared.held_model import HeldModel
+from platform_plugins.guards.shared.held_model import HeldModel, encoded
 from platform_plugins.guards.shared.tracing import Kind, Layer
 from platform_plugins.mixing import Mixin, Stock, mix_into, replaced
 
@@ -43,7 +43,10 @@ class AuditWorker(WorkerPart):
         self._scope = Scope(self.runner)
         self.obstacle = self._scope.obstacle
         if not self.obstacle and self.runner.prompt_logprobs_worker:
-            mix_into(self.runner.prompt_logprobs_worker, _ScoringOnlyWantedRows)
+            scorer = mix_into(
+                self.runner.prompt_logprobs_worker, _ScoringOnlyWantedRows
+            )
+            scorer.masked_token_ids = self.runner.masked_token_ids
 
     def add_findings(self, orders: Messages, findings: Messages) -> None:
         if Describe not in orders or self.obstacle:
@@ -66,10 +69,10 @@ class AuditWorker(WorkerPart):
 
     def _texts(self, words: Tokens) -> Texts:
         model = self.config.model_config
-        if (tokenizer := cached_tokenizer_from_config(model)) is None:
+        if not (prose := tuple(encoded(model, PROSE))):
             return Texts((), words, ())
-        prose = tuple(t for t in tokenizer.encode(PROSE) if t < model.get_vocab_size())
-        start = tuple(t for t in prose[:1] if t == tokenizer.bos_token_id)
+        first = cached_tokenizer_from_config(model).bos_token_id
+        start = prose[:1] if prose[0] == first else ()
         return Texts(prose, tuple(dict.fromkeys(prose[1:])), start)
 
     @contextmanager
@@ -117,8 +120,31 @@ def _perturb(
     return result
 
 
+def _masking(
+    logits_fn: Stock, masked: torch.Tensor, targets: torch.Tensor, own_rows: np.ndarray
+) -> Stock:
+    """vLLM applies --masked-token-ids as it decodes, and not as it scores a prompt.
+
+    A prompt's own token stays, so that its logprob is finite.
+    """
+    is_own = torch.from_numpy(own_rows).to(targets.device)
+    is_hidden = is_own[:, None] & (masked != targets[:, None])
+    done = 0
+
+    def next_chunk(states: torch.Tensor) -> torch.Tensor:
+        nonlocal done
+        logits, hidden = logits_fn(states), is_hidden[done : done + len(states)]
+        logits[:, masked] = logits[:, masked].masked_fill(hidden, -torch.inf)
+        done += len(states)
+        return logits
+
+    return next_chunk
+
+
 class _ScoringOnlyWantedRows(Mixin):
     """vLLM scores every row of a step, for which a full card may have no memory."""
+
+    masked_token_ids: torch.Tensor | None = None
 
     def compute_prompt_logprobs(
         self, logits_fn: Any, hidden_states: Any, batch: InputBatch, *args: Any
@@ -138,15 +164,21 @@ class _ScoringOnlyWantedRows(Mixin):
         start = min(int((edges[:-1] + skipped)[wants].min()), end - 1)
         stock = prompt_logprob.compute_prompt_logprobs_with_chunking
 
-        def score(tokens: torch.Tensor, states: torch.Tensor, *rest: Any) -> Any:
-            parts = stock(tokens[start:end], states[start:end], *rest)
+        owners = [name.startswith(PREFIX) for name in batch.req_ids]
+
+        def score(
+            tokens: torch.Tensor, states: torch.Tensor, fn: Any, *rest: Any
+        ) -> Any:
+            if self.masked_token_ids is not None and any(owners):
+                own_rows = np.repeat(owners, np.diff(edges))[start:end]
+                fn = _masking(fn, self.masked_token_ids, tokens[start:end], own_rows)
+            parts = stock(tokens[start:end], states[start:end], fn, *rest)
             whole = [part.new_zeros(len(tokens), *part.shape[1:]) for part in parts]
             for padded, part in zip(whole, parts, strict=True):
                 padded[start:end] = part
             return whole
 
-        is_ours = any(name.startswith(PREFIX) for name in batch.req_ids)
-        rows = _ROWS_AT_A_TIME if is_ours else prompt_logprob.CHUNK_SIZE
+        rows = _ROWS_AT_A_TIME if any(owners) else prompt_logprob.CHUNK_SIZE
         with (
             replaced(prompt_logprob, "compute_prompt_logprobs_with_chunking", score),
             replaced(prompt_logprob, "CHUNK_SIZE", rows),

@@ -1,7 +1,6 @@
 """Checks a model around vLLM's loading of it."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -10,10 +9,13 @@ from vllm.model_executor.model_loader import BaseModelLoader
 
 from platform_plugins.guards.dispatcher import Dispatcher
 from platform_plugins.guards.preflight import FINDINGS, markers, naming, sizes, values
+from platform_plugins.guards.preflight.downloads import DownloadCheck
+from platform_plugins.guards.preflight.findings import harmless, refuse_or_warn
 from platform_plugins.guards.preflight.stream import Stream
 from platform_plugins.log import get_logger
 from platform_plugins.mixing import replaced
 from platform_plugins.quantization.errors import CheckpointError
+from platform_plugins.quantization.gguf.loader import GgufLoader
 
 logger = get_logger(__name__)
 
@@ -21,24 +23,8 @@ _SHOWN = 5
 
 
 def report(dispatcher: Dispatcher, fault: str, what: str = "this model") -> None:
-    if dispatcher.options.enforcing:
-        raise CheckpointError(
-            f"Preflight refuses {what}, which could only answer with garbage: "
-            f"{fault}. --no-preflight skips this check."
-        )
-    logger.warning("Preflight would refuse %s: %s.", what, fault)
+    refuse_or_warn(dispatcher.options, fault, what)
     dispatcher.count(FINDINGS)
-
-
-@contextmanager
-def harmless() -> Iterator[None]:
-    """A check that cannot run on some model must not stop that model from serving."""
-    try:
-        yield
-    except CheckpointError:
-        raise
-    except Exception:
-        logger.exception("A preflight check could not run, and is left out.")
 
 
 class CheckedLoader(BaseModelLoader):
@@ -65,14 +51,20 @@ class CheckedLoader(BaseModelLoader):
 
     def load_weights(self, model: Any, model_config: ModelConfig) -> None:
         stock = model.load_weights
+        download = DownloadCheck(self.dispatcher.config, model_config, self._report)
+        is_gguf = isinstance(self, GgufLoader)
+        if is_gguf:  # whose tensors reach the model converted
+            self.watch_tensor = download.inspect_gguf
 
         def load_weights(tensors: Iterable[tuple[str, torch.Tensor]]) -> Any:
             stream = self._stream = Stream(model_config, self.is_draft, self._report)
             with_head = model_config.runner_type == "generate"
             planted = markers.plant(model, self._is_whole, with_head or self.is_draft)
             config = model_config.hf_text_config
+            if not is_gguf:
+                tensors = download.watch(tensors, stream.files)
             try:
-                with sizes.checking_sizes(model, config, stream.report_size):
+                with sizes.checking_sizes(model, config, stream):
                     loaded = stock(stream.watch(tensors))
             except Exception as error:
                 is_named = isinstance(error, CheckpointError)
@@ -82,6 +74,7 @@ class CheckedLoader(BaseModelLoader):
                     ) from error
                 raise
             with harmless():
+                download.check_tails(stream.files)
                 self._check(model, model_config, planted, stream)
             return loaded
 
@@ -91,7 +84,7 @@ class CheckedLoader(BaseModelLoader):
     def _prepare_weights(self, *args: Any, **kwargs: Any) -> Any:
         found = super()._prepare_weights(*args, **kwargs)
         if self._stream is not None:
-            self._stream.files = sorted(found[1])
+            self._stream.files[:] = sorted(found[1])
         return found
 
     @property
@@ -114,7 +107,9 @@ class CheckedLoader(BaseModelLoader):
             unfilled = markers.collect(planted)
         names = stream.names
         missing = [naming.missing_name(shard, model, names) for shard in unfilled]
-        if missing := [name for name in dict.fromkeys(missing) if name not in names]:
+        if fault := stream.narrowed_without_scale():
+            self._report(fault)
+        elif missing := [name for name in dict.fromkeys(missing) if name not in names]:
             self._report_lack(_explain_missing(missing, stream, model_config))
         # Padding that nothing filled can hold NaN too, so the checkpoint has to agree.
         elif suspects and (fault := self._blame(suspects[0], model, model_config)):
@@ -145,6 +140,8 @@ class CheckedLoader(BaseModelLoader):
 
 
 def _explain_missing(missing: list[str], stream: Stream, config: ModelConfig) -> str:
+    if foreign := stream.foreign_files():
+        return foreign
     if missing[0].endswith(".weight") and not config.quantization:
         # It may be there, in a quantized format that the config does not mention.
         module = missing[0].removesuffix("weight")

@@ -11,7 +11,8 @@ from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.v1.request import RequestStatus
 
 from platform_plugins.guards.base import Messages, SchedulerPart
-from platform_plugins.guards.preflight import readiness
+from platform_plugins.guards.preflight import FINDINGS, readiness
+from platform_plugins.guards.preflight.setup import notes_of
 from platform_plugins.guards.preflight.waking import WakeCheck, WeightsFault
 from platform_plugins.guards.shared import harmless_prompts
 from platform_plugins.guards.shared.fault import OwnRequest
@@ -21,6 +22,9 @@ from platform_plugins.log import get_logger
 if TYPE_CHECKING:
     from vllm.v1.engine import EngineCoreOutput
     from vllm.v1.engine.core import EngineCore
+    from vllm.v1.request import Request
+
+    from platform_plugins.folders.turns import TurnEnd
 
 logger = get_logger(__name__)
 
@@ -37,10 +41,24 @@ class _HarmlessRequest(OwnRequest):
 
 class PreflightScheduler(SchedulerPart):
     _wake_check: WakeCheck | None = None
+    _turn_end: TurnEnd | None = None
 
     def before_serving(self, engine: EngineCore) -> None:
+        notes = notes_of(self.config)
+        self._turn_end = notes.turn_end
+        if notes.num_findings:
+            self.dispatcher.count(FINDINGS, amount=notes.num_findings)
         if self.options.enforcing:
             self._wake_check = WakeCheck(engine)
+
+    def request_added(self, request: Request) -> None:
+        end, params = self._turn_end, request.sampling_params
+        if end is None or params is None or isinstance(request, OwnRequest):
+            return
+        if end.applies_to(request.prompt_token_ids or []):
+            params.all_stop_token_ids.add(end.token)  # which min_tokens holds back
+            if not params.ignore_eos:
+                params._stop_token_ids_set |= {end.token}
 
     def after_wake(self) -> None:
         if self._wake_check:

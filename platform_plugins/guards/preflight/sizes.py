@@ -1,10 +1,10 @@
 """Finds tensors whose sizes are not the config's. vLLM cuts a larger one to fit."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial, wraps
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from vllm.model_executor.layers import linear
@@ -33,14 +33,19 @@ _PLAIN_LOADERS = {
 } - {None}
 _PER_ELEMENT = (1, 2, 4, 8, 16)
 
-Report = Callable[[torch.Tensor, str], None]
+
+class Report(Protocol):
+    def report_size(self, tensor: torch.Tensor, why: str) -> None:
+        """Of a tensor that does not fit its layer."""
+
+    def note_narrowed(self, tensor: torch.Tensor) -> None:
+        """Of floats that are copied into a quantized weight."""
 
 
 @contextmanager
 def checking_sizes(
     model: torch.nn.Module, config: Any, report: Report
 ) -> Iterator[None]:
-    """`report` gets each tensor that does not fit its layer, and why."""
     with ExitStack() as stack:
         seen = set()
         for layer in model.modules():
@@ -62,10 +67,12 @@ def _checked(loader: Any, layer: Any, leaf: str, config: Any, report: Report) ->
     @wraps(loader)
     def load(param: Any, loaded_weight: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         shard = args[0] if args else kwargs.get("loaded_shard_id")
+        if param.element_size() == 1 < loaded_weight.element_size():
+            report.note_narrowed(loaded_weight)
         if param.numel() and (
             sizes := _misfit(layer, leaf, param, loaded_weight, shard)
         ):
-            report(loaded_weight, describe(config, *sizes))
+            report.report_size(loaded_weight, describe(config, *sizes))
         try:
             return loader(param, loaded_weight, *args, **kwargs)
         except WrongShape as error:  # from a layer on our kernels, which checks itself

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import traceback
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
@@ -14,6 +15,7 @@ from vllm.model_executor.layers.quantization.utils.gptq_utils import (
 )
 
 from platform_plugins.guards.preflight import sizes
+from platform_plugins.quantization.files import describe_damage, mlx_tensors, names_in
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig
@@ -27,6 +29,19 @@ _KINDS = {
     ),
     **dict.fromkeys((*_SCALES, "input_scale"), "FP8 or another scaled format"),
 }
+_PLAIN = (torch.float16, torch.bfloat16, torch.float32)
+# Where each format lists the modules that it leaves alone.
+_EXEMPTIONS = {
+    "compressed-tensors": "ignore",
+    "modelopt": "ignore",
+    "fp8": "modules_to_not_convert",
+    "awq": "modules_to_not_convert",
+    "gptq": "dynamic",
+    "auto-round": "extra_config",
+}
+# How vLLM fails on a fused layer with no `weight`, and what it lists for another.
+_WANTS_PACKED = re.compile(r"has no attribute 'data'|qweight|weight_packed")
+_LORA = re.compile(r"\.lora_(embedding_)?[AB]\b")
 _INPUT_SCALE = re.compile(r"input_(global_)?scale$")
 _BLOCKS = r"^(?:model\.|transformer\.)?(?:layers|h)"
 
@@ -45,6 +60,8 @@ class Stream:
         self.names: dict[str, torch.dtype] = {}
         self._by_identity: dict[int, str] = {}
         self._last = ""
+        self._matrices: set[str] = set()
+        self._narrowed: list[str] = []
         self._has_unfit_input_scale = False
 
     def watch(
@@ -60,6 +77,8 @@ class Stream:
                 self._has_unfit_input_scale = True
             self.names[name], self._by_identity[id(tensor)] = tensor.dtype, name
             self._last = name
+            if tensor.ndim > 1 and name.endswith(".weight"):
+                self._matrices.add(name)
             yield name, tensor
 
     def may_have_spoilt(self, parameter: str) -> bool:
@@ -67,12 +86,37 @@ class Stream:
         return self._has_unfit_input_scale or not _INPUT_SCALE.search(parameter)
 
     def report_size(self, tensor: torch.Tensor, why: str) -> None:
-        self._report(f"{self._by_identity.get(id(tensor), self._last)} {why}")
+        self._report(self.narrowed_without_scale() or f"{self._name_of(tensor)} {why}")
+
+    def note_narrowed(self, tensor: torch.Tensor) -> None:
+        self._narrowed.append(self._name_of(tensor))
+
+    def narrowed_without_scale(self) -> str | None:
+        return next(filter(None, map(self._left_plain, self._narrowed)), None)
+
+    def foreign_files(self) -> str | None:
+        """Of files that are damaged, or that hold something other than a model."""
+        for file in self.files:
+            if damage := describe_damage(Path(file)):
+                return damage
+        names = self._all_names()
+        is_pefts = any(".base_layer." in n or "base_model." in n for n in names)
+        if is_pefts and (lora := next(filter(_LORA.search, names), None)):
+            return (
+                f"{lora} belongs to a LoRA adapter that is not merged. Save the model "
+                "after PEFT's merge_and_unload(), or serve the base model with "
+                "--enable-lora --lora-modules"
+            )
+        return mlx_tensors(names)
 
     def explain(self, error: Exception) -> str | None:
         """The cause of one of vLLM's errors, which names none."""
+        if fault := self.foreign_files() or self.narrowed_without_scale():
+            return fault
         is_homeless = isinstance(error, AttributeError | KeyError | ValueError)
         if is_homeless and (fault := self.unread_format(self._last)):
+            return fault
+        if _WANTS_PACKED.search(str(error)) and (fault := self._left_plain(self._last)):
             return fault
         count = self._model.get_num_experts()
         field = next(
@@ -90,7 +134,7 @@ class Stream:
                 if hasattr(param, "weight_loader") or param.shape == tensor.shape:
                     return None
                 why = sizes.describe(self._config, tensor.shape, param.shape)
-                return f"{self._by_identity.get(id(tensor), self._last)} {why}"
+                return f"{self._name_of(tensor)} {why}"
         return None
 
     def unread_format(self, name: str) -> str | None:
@@ -127,6 +171,27 @@ class Stream:
         return (
             f" (it has {len(found)} layers, and num_hidden_layers is {count})"
             * bool(is_short)
+        )
+
+    def _name_of(self, tensor: torch.Tensor) -> str:
+        return self._by_identity.get(id(tensor), self._last)
+
+    def _all_names(self) -> list[str]:
+        """With those that have yet to go by."""
+        others = (name for file in self.files for name in names_in(Path(file)))
+        return list(dict.fromkeys([*self.names, *others]))
+
+    def _left_plain(self, name: str) -> str | None:
+        """Of a matrix that its layer has refused, or would misread."""
+        module, method = name.removesuffix("weight"), self._settings.get("quant_method")
+        if self.names.get(name) not in _PLAIN or method not in _EXEMPTIONS:
+            return None
+        leaves = {n.removeprefix(module) for n in self._all_names()}
+        if name not in self._matrices or not leaves.isdisjoint(_KINDS):
+            return None
+        return (
+            f"{name} is not quantized, but the {method} settings say that it is. Add "
+            f"its module to {_EXEMPTIONS[method]} in the quantization_config"
         )
 
     def _extra_block(self, name: str) -> str | None:

@@ -14,7 +14,8 @@ from vllm.v1.worker.gpu import model_runner
 from platform_plugins.guards.base import Messages, WorkerPart
 from platform_plugins.guards.preflight import FINDINGS, values
 from platform_plugins.guards.preflight.adapters import checking_adapters
-from platform_plugins.guards.preflight.loader import CheckedLoader, harmless, report
+from platform_plugins.guards.preflight.findings import harmless
+from platform_plugins.guards.preflight.loader import CheckedLoader, report
 from platform_plugins.guards.preflight.waking import CheckWeights, WeightsFault
 from platform_plugins.guards.shared.ranks import gather
 from platform_plugins.log import get_logger
@@ -58,7 +59,7 @@ class PreflightWorker(WorkerPart):
     def around_add_lora(self) -> AbstractContextManager[None]:
         if not self.config.lora_config:
             return super().around_add_lora()
-        return checking_adapters(self.runner.lora_manager, self.options.enforcing)
+        return checking_adapters(self.runner.lora_manager, self.config)
 
     def before_weights_change(self) -> None:
         self._is_due = not self.obstacle

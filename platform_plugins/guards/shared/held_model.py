@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from vllm.config import set_current_vllm_config
+from vllm.config import ModelConfig, set_current_vllm_config
 from vllm.distributed import get_pp_group
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.models.interfaces import supports_multimodal
@@ -63,9 +63,8 @@ class HeldModel:
         model, scheduler = self._runner.model_config, self._runner.scheduler_config
         limit = min(_MAX_TOKENS, model.max_model_len, scheduler.max_num_batched_tokens)
         vocabulary = range(model.get_vocab_size())
-        if (tokenizer := cached_tokenizer_from_config(model)) is None:
-            return random.Random(0).choices(vocabulary, k=limit)
-        return [t for t in tokenizer.encode(_TEXT) if t in vocabulary][:limit]
+        tokens = encoded(model, _TEXT)[:limit]
+        return tokens or random.Random(0).choices(vocabulary, k=limit)
 
     @contextmanager
     def uncompiled_step(self) -> Iterator[list[Any]]:
@@ -122,6 +121,14 @@ class HeldModel:
                 intermediate_tensors=received,
                 inputs_embeds=None,
             )
+
+
+def encoded(model: ModelConfig, text: str) -> list[int]:
+    """Empty if there is no tokenizer, or if it knows none of the words."""
+    if (tokenizer := cached_tokenizer_from_config(model)) is None:
+        return []
+    tokens = [t for t in tokenizer.encode(text) if t < model.get_vocab_size()]
+    return tokens if set(tokens) - set(tokenizer.all_special_ids) else []
 
 
 def language_model(model: Any) -> Any:

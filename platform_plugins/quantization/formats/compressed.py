@@ -1,6 +1,7 @@
 """compressed-tensors checkpoints whose weights have 4 or 8 bits."""
 
 import copy
+import re
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -12,6 +13,7 @@ from vllm.model_executor.layers.quantization.compressed_tensors import (
     compressed_tensors,
 )
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+from vllm.model_executor.models.utils import WeightsMapper
 from vllm.transformers_utils.config import get_safetensors_params_metadata
 
 from platform_plugins.host import host
@@ -32,6 +34,8 @@ from platform_plugins.quantization.stock import (
     packed_method,
     refuse_reordered,
 )
+
+_CACHE_SCALE = re.compile(r"\.[qkv]_(scale|zero_point)$")
 
 
 class CompressedFormat(IntegerFormat):
@@ -83,6 +87,13 @@ class CompressedConfig(compressed_tensors.CompressedTensorsConfig):
         self = super().from_config(config)
         self.act_order = act_order
         return self
+
+    def get_checkpoint_weight_mapper(self) -> WeightsMapper:
+        mapper = super().get_checkpoint_weight_mapper()
+        if host().has_stock_gemms:
+            return mapper
+        # No cache is quantized here, and a scale for each head would have no place.
+        return WeightsMapper(orig_to_new_regex={_CACHE_SCALE: None}) | mapper
 
     def maybe_update_config(
         self, model_name: str, hf_config: Any = None, revision: str | None = None
@@ -177,13 +188,23 @@ class CompressedConfig(compressed_tensors.CompressedTensorsConfig):
         scheme = self.get_scheme_dict(layer, prefix)
         return scheme if scheme and scheme.get("weights") else None
 
+    @property
+    def _rotates_activations(self) -> bool:
+        """Other transforms are folded into the weights, or cancel in attention."""
+        groups = self.transform_config.config_groups if self.transform_config else {}
+        return any(
+            step.location in ("input", "output")
+            for group in groups.values()
+            for step in group.apply
+        )
+
     def _unsupported(self, scheme: Mapping[str, Any]) -> str | None:
         weights = scheme["weights"]
-        if _small_floats(weights) and not self.transform_config:
+        if _small_floats(weights) and not self._rotates_activations:
             return None
         found = {
             "quantized activations": scheme.get("input_activations"),
-            "a transform_config": self.transform_config,
+            "a transform_config that rotates activations": self._rotates_activations,
             f"{weights.type} weights of this kind": weights.type != "int",
             f"num_bits={weights.num_bits}": weights.num_bits not in (4, 8),
             f"strategy={weights.strategy}": weights.strategy

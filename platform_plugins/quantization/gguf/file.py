@@ -1,7 +1,7 @@
 """A GGUF model: one file, or all the parts of a split one."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -21,8 +21,8 @@ _NUM_TENSORS = Keys.Split.LLM_KV_SPLIT_TENSORS_COUNT
 class GgufFile:
     """`path` is any one of the parts. Only headers are read until `read` is called."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, watch_tensor: "Watcher | None" = None) -> None:
+        self.path, self.watch_tensor = path, watch_tensor
         self.tensors: dict[str, TensorInfo] = {}
         self._mapped: dict[Path, torch.Tensor] = {}
         headers = _read_parts(path)
@@ -44,6 +44,11 @@ class GgufFile:
     def is_quantized(self) -> bool:
         return any(info.encoding not in FLOAT_TYPES for info in self.tensors.values())
 
+    @property
+    def is_float16(self) -> bool:
+        """Its norms and other small tensors are float32."""
+        return {info.type.name for info in self.tensors.values()} - {"F32"} == {"F16"}
+
     def read(self, name: str) -> torch.Tensor:
         """uint8 [..., bytes in a row]: a view of the mapped file."""
         info = self.tensors[name]
@@ -56,11 +61,18 @@ class GgufFile:
                 device="cpu",
             )
         data = self._mapped[info.path][info.offset : info.offset + info.nbytes]
-        return data.view(*info.shape[:-1], -1)
+        rows = data.view(*info.shape[:-1], -1)
+        if self.watch_tensor:
+            self.watch_tensor(self, info, rows)
+        return rows
 
     def unmap(self) -> None:
         """The pages that were read go with the last view of them."""
         self._mapped.clear()
+
+
+Watcher = Callable[[GgufFile, TensorInfo, torch.Tensor], None]
+"""It sees each tensor's bytes as they are read."""
 
 
 @contextmanager

@@ -14,6 +14,8 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+from gguf import Keys
+
 from platform_plugins import __version__
 from platform_plugins.log import get_logger
 from platform_plugins.quantization.gguf.file import GgufFile, naming
@@ -21,7 +23,10 @@ from platform_plugins.quantization.gguf.generation_config import (
     sampling_defaults,
     special_token_ids,
 )
+from platform_plugins.quantization.gguf.keys import check_unread
 from platform_plugins.quantization.gguf.model_config import model_config
+from platform_plugins.quantization.gguf.pooling import pooling_files
+from platform_plugins.quantization.gguf.splitting import PATTERNS
 from platform_plugins.quantization.gguf.vision import multimodal_files
 from platform_plugins.quantization.gguf.weights import plan_weights
 
@@ -41,7 +46,9 @@ def config_folder(file: GgufFile, cache: Path, mmproj: GgufFile | None = None) -
         files = {
             "config.json": config | tokens,
             "generation_config.json": sampling_defaults(file.metadata) | tokens,
+            **pooling_files(file.metadata),
         }
+        check_unread(file.metadata)
     if mmproj:
         files |= multimodal_files(file, mmproj, config | tokens)
     # The digest covers the tensors' types, and so keeps compiled code apart too.
@@ -55,7 +62,15 @@ def tokenizer_folder(file: GgufFile, cache: Path) -> Path:
         with naming(file.path):
             return tokenizer_files(file.metadata) | _ANY_MODEL
 
-    key = [file.digest, __version__, version("tokenizers"), _ANY_MODEL]
+    metadata = file.metadata
+    names_no_rule = metadata.get(Keys.Tokenizer.PRE) in (None, "default")
+    if names_no_rule and metadata.get(Keys.Tokenizer.MODEL) == "gpt2":
+        logger.warning(
+            "%s does not say how to split text (%s), so llama.cpp's default rule is "
+            "used. If the original differs, give it with --tokenizer.",
+            *(file.path, Keys.Tokenizer.PRE),
+        )
+    key = [file.digest, __version__, version("tokenizers"), _ANY_MODEL, PATTERNS]
     return _cached(cache, "tokenizer", key, convert)
 
 
@@ -74,6 +89,8 @@ def _cached(
     # Several servers may start at once, so each file appears whole.
     with tempfile.TemporaryDirectory(dir=cache) as staging:
         for name, content in files.items():
+            for root in (staging, folder):
+                Path(root, name).parent.mkdir(exist_ok=True)
             Path(staging, name).write_text(json.dumps(content))
         Path(staging, seal.name).write_bytes(_digest(Path(staging)))
         for name in (*files, seal.name):
@@ -82,5 +99,5 @@ def _cached(
 
 
 def _digest(folder: Path) -> bytes:
-    contents = [path.read_bytes() for path in sorted(folder.glob("*.json"))]
+    contents = [path.read_bytes() for path in sorted(folder.rglob("*.json"))]
     return hashlib.sha256(b"\0".join(contents)).hexdigest().encode()

@@ -9,22 +9,33 @@ from gguf import GGMLQuantizationType
 from platform_plugins.kernels.quantized.dequantize import ENCODINGS
 from platform_plugins.kernels.quantized.weight import PackedWeight
 from platform_plugins.quantization.formats.base import CheckpointError, WeightFormat
+from platform_plugins.quantization.gguf import nvfp4
+
+
+def packed(
+    kind: GGMLQuantizationType, rows: torch.Tensor, factor: torch.Tensor
+) -> PackedWeight:
+    if kind.name == nvfp4.BLOCKS.name:
+        return nvfp4.repack(rows, factor)
+    return PackedWeight(ENCODINGS[kind.name], rows)
 
 
 class GgufFormat(WeightFormat):
-    """`qweight` is uint8 [out_features, bytes in a row], and `qweight_type` a scalar
-    with the number of its GGUF type."""
+    """`qweight` is uint8 [out_features, bytes in a row]. `qweight_type` is a scalar
+    with the number of its GGUF type, and `qweight_factor` one with NVFP4's scale."""
 
-    tensor_names = ("qweight", "qweight_type")
+    tensor_names = ("qweight", "qweight_type", "qweight_factor")
 
     def dtype_of(self, name: str) -> torch.dtype | None:
-        return torch.uint8 if name == "qweight" else torch.int64
+        return {"qweight": torch.uint8, "qweight_type": torch.int64}.get(
+            name, torch.float32
+        )
 
     def decode(
         self, tensors: Mapping[str, torch.Tensor], out_features: int, in_features: int
     ) -> PackedWeight:
         kind = GGMLQuantizationType(int(tensors["qweight_type"]))
-        weight = PackedWeight(ENCODINGS[kind.name], tensors["qweight"])
+        weight = packed(kind, tensors["qweight"], tensors["qweight_factor"])
         found = [weight.out_features, weight.in_features]
         if found != [out_features, in_features]:
             raise CheckpointError(

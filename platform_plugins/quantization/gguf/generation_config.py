@@ -16,6 +16,7 @@ _END_MARKERS = {
     "<\uff5cend\u2581of\u2581sentence\uff5c>",
 }
 _STOP_KEYS = ("EOS_ID", "EOT_ID", "EOM_ID", "FIM_PAD_ID", "FIM_REP_ID", "FIM_SEP_ID")
+_SUPPRESSED = "tokenizer.ggml.suppress_tokens"
 _SAMPLING = {
     "temperature": Keys.General.SAMPLING_TEMP,
     "top_p": Keys.General.SAMPLING_TOP_P,
@@ -61,6 +62,14 @@ def special_token_ids(metadata: Metadata, vocab_size: int) -> dict[str, Any]:
         "eos_token_id": [i for i in dict.fromkeys(stops) if i is not None] or None,
         "pad_token_id": token_id(metadata, Keys.Tokenizer.PAD_ID, vocab_size),
     }
+
+
+def suppressed_tokens(metadata: Metadata) -> list[int] | None:
+    """Those that llama.cpp never samples, such as Gemma 4's ends of an image."""
+    if not metadata.get(_SUPPRESSED) or Keys.Tokenizer.LIST not in metadata:
+        return None
+    count = len(metadata.array(Keys.Tokenizer.LIST, str))
+    return [token for token in metadata.array(_SUPPRESSED, int) if 0 <= token < count]
 
 
 def sampling_defaults(metadata: Metadata) -> dict[str, Any]:

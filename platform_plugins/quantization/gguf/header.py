@@ -16,6 +16,7 @@ from gguf import GGMLQuantizationType, GGUFReader, GGUFValueType
 from platform_plugins.kernels.quantized.dequantize import ENCODINGS
 from platform_plugins.kernels.quantized.weight import Encoding
 from platform_plugins.quantization.errors import CheckpointError
+from platform_plugins.quantization.gguf import nvfp4
 from platform_plugins.quantization.gguf.metadata import Metadata
 from platform_plugins.quantization.gguf.reference import MAGIC
 
@@ -25,7 +26,8 @@ MAX_ARRAY_VALUES = 4 << 20
 MAX_ENTRIES = 1 << 16
 _MAX_NAME_BYTES = 1 << 10
 
-_TYPES = {kind.value: kind for kind in GGMLQuantizationType if kind.name in ENCODINGS}
+_ENCODINGS = ENCODINGS | {nvfp4.BLOCKS.name: nvfp4.BLOCKS}
+_TYPES = {kind.value: kind for kind in GGMLQuantizationType if kind.name in _ENCODINGS}
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ class TensorInfo:
 
     @property
     def encoding(self) -> Encoding:
-        return ENCODINGS[self.type.name]
+        return _ENCODINGS[self.type.name]
 
     @property
     def nbytes(self) -> int:
@@ -174,7 +176,7 @@ def _read_tensor(reader: _Reader, index: int, path: Path) -> TensorInfo:
         found = next((t.name for t in GGMLQuantizationType if t == number), number)
         known = ", ".join(t.name for t in _TYPES.values())
         raise CheckpointError(f"{name} has type {found}; these work: {known}.")
-    block_weights = ENCODINGS[kind.name].block_weights
+    block_weights = _ENCODINGS[kind.name].block_weights
     if not shape or not all(shape) or shape[-1] % block_weights:
         raise CheckpointError(
             f"{name} has shape {list(shape)}; it must hold something, in rows that "

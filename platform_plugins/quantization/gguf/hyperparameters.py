@@ -10,16 +10,22 @@ from gguf import Keys
 
 from platform_plugins.quantization.gguf.file import GgufFile
 from platform_plugins.quantization.gguf.metadata import Metadata
+from platform_plugins.quantization.gguf.pooling import pooling_mode
 from platform_plugins.quantization.gguf.rope import fraction, rope_parameters
 
 Config = dict[str, Any]
+
+# vLLM's classes for these read `is_causal`.
+_CAN_LOOK_AHEAD = ("llama", "mistral", "ministral3", "qwen3")
 
 
 def outline(file: GgufFile, model_type: str) -> Config:
     """What holds even where the layers differ from each other."""
     metadata = file.metadata
-    if not metadata.flag(Keys.Attention.CAUSAL, True):
-        raise metadata.refusal(Keys.Attention.CAUSAL, "true, as in a text generator")
+    is_causal = metadata.flag(Keys.Attention.CAUSAL, True)
+    if not (is_causal or (pooling_mode(metadata) and model_type in _CAN_LOOK_AHEAD)):
+        wanted = "true, except in a Llama, Mistral or Qwen3 with a pooling_type"
+        raise metadata.refusal(Keys.Attention.CAUSAL, wanted)
     hidden_size = metadata.integer(Keys.LLM.EMBEDDING_LENGTH)
     num_heads = metadata.integer(Keys.Attention.HEAD_COUNT, high=hidden_size)
     num_blocks = metadata.integer(Keys.LLM.BLOCK_COUNT, high=len(file.tensors))
@@ -37,6 +43,7 @@ def outline(file: GgufFile, model_type: str) -> Config:
         "max_position_embeddings": metadata.integer(Keys.LLM.CONTEXT_LENGTH),
         "rms_norm_eps": metadata.positive(Keys.Attention.LAYERNORM_RMS_EPS),
         "tie_word_embeddings": "output.weight" not in file.tensors,
+        **({} if is_causal else {"is_causal": False}),
     }
 
 
@@ -74,6 +81,18 @@ def decoder(
 def dense(file: GgufFile, model_type: str, **options: Any) -> Config:
     width = file.metadata.integer(Keys.LLM.FEED_FORWARD_LENGTH)
     return decoder(file, model_type, **options) | {"intermediate_size": width}
+
+
+def with_sections(metadata: Metadata, config: Config) -> Config:
+    """Qwen's RoPE for images, in which time, height and width take turns."""
+    rotary_dim = metadata.integer(Keys.Rope.DIMENSION_COUNT, config["head_dim"])
+    sections = metadata.array(Keys.Rope.DIMENSION_SECTIONS, int, 4)[:3]
+    if 2 * sum(sections) != rotary_dim or min(sections) < 0:
+        raise metadata.refusal(
+            Keys.Rope.DIMENSION_SECTIONS, f"three parts of {rotary_dim // 2}, then 0"
+        )
+    mrope = {"mrope_section": sections, "mrope_interleaved": True}
+    return config | {"rope_parameters": config["rope_parameters"] | mrope}
 
 
 def experts(

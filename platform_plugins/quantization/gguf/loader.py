@@ -10,7 +10,7 @@ from vllm.model_executor.model_loader import BaseModelLoader, get_model_loader
 
 from platform_plugins.quantization.errors import CheckpointError
 from platform_plugins.quantization.gguf import METHOD
-from platform_plugins.quantization.gguf.file import GgufFile, naming
+from platform_plugins.quantization.gguf.file import GgufFile, Watcher, naming
 from platform_plugins.quantization.gguf.reference import is_gguf
 from platform_plugins.quantization.gguf.vision import PATH_KEY, multimodal_weights
 from platform_plugins.quantization.gguf.weights import (
@@ -21,6 +21,8 @@ from platform_plugins.quantization.gguf.weights import (
 
 
 class GgufLoader(BaseModelLoader):
+    watch_tensor: Watcher | None = None
+
     def download_model(self, model_config: ModelConfig) -> None:
         """The file is already here, since the config was read from it."""
 
@@ -36,13 +38,13 @@ class GgufLoader(BaseModelLoader):
     def get_all_weights(
         self, model_config: ModelConfig, model: Any
     ) -> Iterator[tuple[str, torch.Tensor]]:
-        file = GgufFile(Path(model_config.model_weights))
+        file = GgufFile(Path(model_config.model_weights), self.watch_tensor)
         with naming(file.path):
             # Again, because --hf-overrides may have changed the config.
             plan = plan_weights(file, model_config.hf_text_config)
         keep_packed = model_config.quantization == METHOD
         weights = stream_weights(file, plan, keep_packed, model_config.dtype)
-        mmproj = _mmproj(model_config)
+        mmproj = _mmproj(model_config, self.watch_tensor)
         return multimodal_weights(weights, mmproj, model_config) if mmproj else weights
 
     def first_unfit_tensor(self, model_config: ModelConfig) -> str | None:
@@ -69,6 +71,6 @@ class GgufLoader(BaseModelLoader):
             )
 
 
-def _mmproj(model_config: ModelConfig) -> GgufFile | None:
+def _mmproj(model_config: ModelConfig, watch: Watcher | None = None) -> GgufFile | None:
     path = getattr(model_config.hf_config, PATH_KEY, None)
-    return GgufFile(Path(path)) if path else None
+    return GgufFile(Path(path), watch) if path else None

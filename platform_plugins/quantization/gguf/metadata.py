@@ -18,12 +18,14 @@ class Metadata:
 
     def __init__(self, values: Mapping[str, Any]) -> None:
         self.values = values
+        self.keys_read: set[str] = set()
 
     def __contains__(self, key: str) -> bool:
         return self._expand(key) in self.values
 
     def get(self, key: str) -> Any:
-        return self.values.get(self._expand(key))
+        self.keys_read.add(key := self._expand(key))
+        return self.values.get(key)
 
     @property
     def architecture(self) -> str:

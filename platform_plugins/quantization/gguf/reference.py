@@ -3,18 +3,29 @@
 Every model's name passes through here, so this imports nothing slow.
 """
 
+import glob
 import os
 import re
+from collections import defaultdict
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Any
+
+from platform_plugins.log import get_logger
+
+logger = get_logger(__name__)
 
 MAGIC = b"GGUF"
 SPLIT_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-\d{5}\.gguf")
 # owner/name:Q4_K_M, owner/name:UD-IQ2_XXS or owner/name:file.gguf
 _TAGGED = re.compile(
-    r"(?P<source>[^:]+):(?P<tag>(\w+-)*([IT]?Q\d|B?F(16|32)|MXFP4)\w*|[^:]+\.gguf)",
+    r"(?P<source>[^:]+):"
+    r"(?P<tag>(\w+-)*([IT]?Q\d|B?FP?(16|32)|(MX|NV)FP4)\w*|[^:]+\.gguf)",
     re.IGNORECASE,
 )
+# Files that go with a model, and carry its tags: drafts and importance matrices.
+_COMPANION = re.compile(r"(^|[-._/])(mtp|dflash|eagle3|dspark)[-/]|imatrix")
 
 
 def is_gguf(model: str) -> bool:
@@ -57,49 +68,79 @@ def locate(
             f"There is no file {model}. For one on the Hugging Face Hub, write "
             "owner/name:Q4_K_M or owner/name:file.gguf."
         )
-    source, patterns = tagged["source"], _patterns(tagged["tag"])
-    is_file_name = tagged["tag"].endswith(".gguf")
-    if mmproj and not is_file_name:
-        patterns = [
-            form
-            for pattern in patterns
-            for form in (f"*mmproj{pattern}", pattern.replace(".gguf", "?mmproj.gguf"))
-        ]
-    if not os.path.isdir(source):
-        from huggingface_hub import snapshot_download
+    source, tag = tagged["source"], tagged["tag"]
+    if os.path.isdir(source):
+        folder = Path(source).absolute()
+        return folder / _choose(_files_in(folder), source, tag, mmproj)[0]
+    from huggingface_hub import snapshot_download
 
-        source = snapshot_download(
-            source,
-            revision=revision,
-            token=token,
-            cache_dir=download_dir,
-            allow_patterns=patterns,
-            ignore_patterns=None if mmproj or is_file_name else "*mmproj*",
+    options: dict[str, Any] = {"revision": revision, "token": token}
+    names = _choose(_hub_files(source, download_dir, options), source, tag, mmproj)
+    patterns = [glob.escape(name) for name in names]
+    snapshot = snapshot_download(
+        source, cache_dir=download_dir, allow_patterns=patterns, **options
+    )
+    return Path(snapshot, names[0]).absolute()
+
+
+def _files_in(folder: Path) -> list[str]:
+    return [path.relative_to(folder).as_posix() for path in folder.rglob("*.gguf")]
+
+
+def _hub_files(
+    repository: str, cache: str | None, options: dict[str, Any]
+) -> list[str]:
+    from huggingface_hub import constants, list_repo_files, snapshot_download
+
+    try:
+        if not constants.HF_HUB_OFFLINE:
+            return list_repo_files(repository, **options)
+    except Exception as error:  # noqa: BLE001 - its HTTP clients' share no other base
+        logger.warning(
+            "%s cannot be listed, so its cache is used: %s", repository, error
         )
-    folder = Path(source).absolute()
-    found = [
-        path
-        for path in sorted(folder.rglob("*.gguf"))
-        if any(fnmatchcase(path.relative_to(folder).as_posix(), p) for p in patterns)
-        and (is_file_name or is_mmproj(path) == mmproj)
-    ]
-    models = {(p.parent, SPLIT_NAME.sub(r"\g<stem>.gguf", p.name)) for p in found}
-    if len(models) != 1:
-        names = ", ".join(path.name for path in found) or "no file"
-        raise FileNotFoundError(
-            f"{model} matches {names}. Name one, as in {tagged['source']}:file.gguf."
-        )
-    return found[0]
+    # With no pattern to match, it gives the cached snapshot, however incomplete.
+    cached = snapshot_download(
+        repository, cache_dir=cache, allow_patterns=[], **options
+    )
+    return _files_in(Path(cached))
 
 
-def _patterns(tag: str) -> list[str]:
-    if part := SPLIT_NAME.fullmatch(tag):
-        return [f"{part['stem']}-?????-of-?????.gguf"]
+def _choose(files: list[str], source: str, tag: str, mmproj: bool) -> list[str]:
+    """The parts of the one model that `tag` means."""
+    models = defaultdict(list)
+    for name in sorted(files):
+        models[_whole(name)].append(name)
     if tag.endswith(".gguf"):
-        return [tag]
-    either_case = re.sub("[A-Z]", lambda m: f"[{m[0]}{m[0].lower()}]", tag.upper())
-    return [
-        f"{start}{either_case}{end}.gguf"
-        for start in ("", "*[-._/]")
-        for end in ("", "-?????-of-?????")
+        found = [name for name in models if fnmatchcase(name, _whole(tag))]
+    else:
+        found = _tagged(models, tag, mmproj)
+    if len(found) != 1:
+        names = ", ".join(models[name][0] for name in found) or "no file"
+        raise FileNotFoundError(
+            f"{source}:{tag} matches {names}. Name one, as in {source}:file.gguf."
+        )
+    return models[found[0]]
+
+
+def _whole(name: str) -> str:
+    return SPLIT_NAME.sub(r"\g<stem>.gguf", name)
+
+
+def _tagged(names: Iterable[str], tag: str, mmproj: bool) -> list[str]:
+    """Of several, the plainest: model-Q4_K_M before model-UD-Q4_K_M or a draft's."""
+    spelling = re.sub(r"(?i)^fp?(?=16|32)", "fp?", re.escape(tag))
+    pattern = re.compile(rf"(?i)(.*[-._/]|){spelling}(.mmproj)?\.gguf")
+    stems = {
+        name: found[1].rpartition("/")[2].lower()
+        for name in names
+        if (found := pattern.fullmatch(name)) and is_mmproj(Path(name)) == mmproj
+    }
+    models = [name for name in stems if not _COMPANION.search(name)] or list(stems)
+    plainest = [
+        name
+        for name in models
+        if all(stems[other].startswith(stems[name][:-1]) for other in models)
+        and len(stems[name]) == min(len(stems[other]) for other in models)
     ]
+    return plainest or models

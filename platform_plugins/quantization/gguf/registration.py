@@ -74,7 +74,7 @@ def _redirecting(create: Stock, self: Any, *args: Any, **kwargs: Any) -> Any:
     mmproj = read_options(self.additional_config).mmproj
     if mmproj is not None and self.load_format != METHOD:
         raise OptionError(
-            f"--mmproj needs a qwen35 or qwen35moe GGUF file as the model, and "
+            f"--mmproj needs a Qwen3.5 or Qwen3-VL GGUF file as the model, and "
             f"{self.model} is not one. Leave --mmproj out."
         )
     return create(self, *args, **kwargs)
@@ -87,6 +87,7 @@ def _redirect(args: arg_utils.EngineArgs, model: str) -> None:
         config_folder,
         tokenizer_folder,
     )
+    from platform_plugins.quantization.gguf.generation_config import suppressed_tokens
     from platform_plugins.quantization.gguf.vision_choice import choose_mmproj
 
     for option in ("quantization", "load_format", "config_format"):
@@ -115,6 +116,9 @@ def _redirect(args: arg_utils.EngineArgs, model: str) -> None:
     elif is_gguf(tokenizer):
         other = open_file(tokenizer, args.tokenizer_revision)
         args.tokenizer = str(tokenizer_folder(other, cache))
+    if file.is_float16 and args.dtype == "auto":
+        args.dtype = _dtype_for_float16_weights(args, has_encoder=mmproj is not None)
+    args.masked_token_ids = args.masked_token_ids or suppressed_tokens(file.metadata)
     args.model_weights = str(file.path)
     args.served_model_name = args.served_model_name or model
     args.load_format, args.config_format = METHOD, "hf"
@@ -131,6 +135,31 @@ def _redirect(args: arg_utils.EngineArgs, model: str) -> None:
     )
     if mmproj:
         logger.info("Images and videos go through %s.", mmproj.path)
+
+
+def _dtype_for_float16_weights(args: arg_utils.EngineArgs, has_encoder: bool) -> str:
+    """bfloat16 would round them, but cannot overflow where headroom does not reach."""
+    options = read_options(args.additional_config)
+    obstacles = {
+        "headroom is off": not (options.enforcing and options.headroom),
+        "headroom does not rescale an mmproj": has_encoder,
+        "headroom is off beside a KV connector": args.kv_transfer_config,
+        "headroom may be off in this kind of parallelism": (
+            args.data_parallel_size > 1
+            or args.decode_context_parallel_size > 1
+            or args.prefill_context_parallel_size > 1
+        ),
+        "headroom is off under fast prefill": args.kv_sharing_fast_prefill,
+        "headroom does not rescale a draft model": args.speculative_config,
+    }
+    if why := next((why for why, holds in obstacles.items() if holds), None):
+        logger.info(
+            "The file's F16 weights may be rounded to bfloat16, since %s. "
+            "--dtype float16 keeps them exact.",
+            why,
+        )
+        return "auto"
+    return "float16"
 
 
 def _is_ours(file: "GgufFile") -> bool:

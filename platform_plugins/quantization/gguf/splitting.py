@@ -38,7 +38,8 @@ WHOLE_WORDS = STARTING_WITH_BOS | {"glm4", "glm5", "minicpm5"}
 COMPOSED = {"qwen2", "qwen35", "deepseek-r1-qwen"}
 
 _FAMILIES = {
-    "default gpt-2 phi-2 mpt olmo jais trillion granite-docling": [_GPT2],
+    "default": [r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}"],
+    "gpt-2 phi-2 mpt olmo jais trillion granite-docling": [_GPT2],
     "gigachat a.x-4.0 mellum exaone4": [_GPT2],
     "smollm starcoder refact command-r codeshell exaone minerva-7b": [_DIGIT, _GPT2],
     f"{LIKE_LLAMA3} dbrx smaug-bpe chatglm-bpe glm4 glm5": [_by_letters(_THREE_DIGITS)],

@@ -18,13 +18,10 @@ from tokenizers import (
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 from transformers.tokenization_utils_base import generate_merges
 
-from platform_plugins.log import get_logger
 from platform_plugins.quantization.errors import CheckpointError
 from platform_plugins.quantization.gguf import splitting
 from platform_plugins.quantization.gguf.generation_config import token_id, token_types
 from platform_plugins.quantization.gguf.metadata import Metadata
-
-logger = get_logger(__name__)
 
 _KEYS = Keys.Tokenizer
 _SPECIAL_TOKENS = {
@@ -35,6 +32,7 @@ _SPECIAL_TOKENS = {
 }
 _OTHERWISE = "or else give the original's with --tokenizer"
 _WHOLE = (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN)
+_NFC = "tokenizer.ggml.normalizer.nfc"
 _SPACE = "\u2581"
 # The file does not say that Phi-3's other markers swallow the white space after them.
 _PHI3_KEEPS_SPACE_AFTER = ("<unk>", "<s>", "<|endoftext|>")
@@ -103,12 +101,6 @@ def _byte_level(
         # Guessing would cut text into tokens that the model was not trained on.
         known = ", ".join(sorted(splitting.PATTERNS))
         raise metadata.refusal(_KEYS.PRE, f"one of {known}, {_OTHERWISE}")
-    if family == "default":
-        logger.warning(
-            "The GGUF file does not say how to split text (%s), so GPT-2's rule is "
-            "used. If the original differs, give it with --tokenizer.",
-            _KEYS.PRE,
-        )
     merges, whole_words = _merges(metadata, vocabulary), family in splitting.WHOLE_WORDS
     tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=whole_words))
     cuts = [
@@ -116,7 +108,7 @@ def _byte_level(
     ]
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*cuts, as_bytes])
-    if family in splitting.COMPOSED:
+    if metadata.flag(_NFC, family in splitting.COMPOSED):
         tokenizer.normalizer = normalizers.NFC()
     # An added token is plain text, but the decoder would read Latin-1 as bytes.
     letters = bytes_to_unicode()

@@ -1,4 +1,4 @@
-"""Qwen3.5's vision encoder, which llama.cpp keeps in a second file: the mmproj."""
+"""Qwen's vision encoder, which llama.cpp keeps in a second file: the mmproj."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from gguf import Keys, TokenType
 from platform_plugins.quantization.errors import CheckpointError
 from platform_plugins.quantization.gguf.file import GgufFile, naming
 from platform_plugins.quantization.gguf.generation_config import token_types
-from platform_plugins.quantization.gguf.hyperparameters import Config
+from platform_plugins.quantization.gguf.hyperparameters import Config, with_sections
 from platform_plugins.quantization.gguf.layout import Target, Weights
 from platform_plugins.quantization.gguf.metadata import Metadata
 from platform_plugins.quantization.gguf.weights import Plan, stream_weights
@@ -19,6 +19,8 @@ PATH_KEY = "mmproj_file"
 MODELS = {
     "qwen35": ("qwen3_5", "Qwen3_5ForConditionalGeneration"),
     "qwen35moe": ("qwen3_5_moe", "Qwen3_5MoeForConditionalGeneration"),
+    "qwen3vl": ("qwen3_vl", "Qwen3VLForConditionalGeneration"),
+    "qwen3vlmoe": ("qwen3_vl_moe", "Qwen3VLMoeForConditionalGeneration"),
 }
 
 _KEYS = Keys.ClipVision
@@ -28,7 +30,7 @@ _TOKENS = {
     "vision_start_token_id": "<|vision_start|>",
     "vision_end_token_id": "<|vision_end|>",
 }
-# The converter drops the processors' budgets of pixels. These are Qwen3.5's own.
+# The converter drops the processors' budgets of pixels. These are the models' own.
 _IMAGE_PIXELS = (256 * 256, 4096 * 4096)
 _VIDEO_PIXELS = (64 * 64, 24 << 20)
 _CHANNELS = 3
@@ -42,14 +44,17 @@ def multimodal_files(file: GgufFile, mmproj: GgufFile, text: Config) -> Config:
     with naming(file.path):
         if file.metadata.architecture not in MODELS:
             raise file.metadata.refusal(
-                Keys.General.ARCHITECTURE, f"{' or '.join(MODELS)} to take an mmproj"
+                Keys.General.ARCHITECTURE,
+                f"one of {', '.join(MODELS)} to take an mmproj",
             )
         tokens = _vision_tokens(file.metadata)
+        model_type, model_class = MODELS[file.metadata.architecture]
+        text = with_sections(file.metadata, text) | {"model_type": f"{model_type}_text"}
+        num_joins = file.metadata.integer(Keys.LLM.NUM_DEEPSTACK_LAYERS, 0, low=0)
     with naming(mmproj.path):
-        vision = _vision_config(mmproj, text["hidden_size"])
+        vision = _vision_config(mmproj, text["hidden_size"], num_joins)
         _plan(mmproj, vision)
         processors = _processors(mmproj.metadata, vision)
-    model_type, model_class = MODELS[file.metadata.architecture]
     config = {
         "model_type": model_type,
         "architectures": [model_class],
@@ -97,7 +102,8 @@ def _vision_tokens(metadata: Metadata) -> dict[str, int]:
     return {key: whole[token] for key, token in _TOKENS.items()}
 
 
-def _vision_config(mmproj: GgufFile, text_width: int) -> Config:
+def _vision_config(mmproj: GgufFile, text_width: int, num_joins: int) -> Config:
+    """`num_joins` of its layers also feed the text model's first layers."""
     metadata = mmproj.metadata
     if metadata.architecture != MMPROJ_ARCHITECTURE:
         raise metadata.refusal(
@@ -107,14 +113,17 @@ def _vision_config(mmproj: GgufFile, text_width: int) -> Config:
     kind = _KEYS.PROJECTOR_TYPE
     kind = kind if kind in metadata else Keys.Clip.PROJECTOR_TYPE
     if metadata.get(kind) != "qwen3vl_merger":
-        raise metadata.refusal(kind, "qwen3vl_merger, as in Qwen3.5's mmproj")
+        raise metadata.refusal(kind, "qwen3vl_merger, as in Qwen's mmproj")
     if metadata.integer(_KEYS.PROJECTION_DIM) != text_width:
         raise metadata.refusal(
             _KEYS.PROJECTION_DIM, f"{text_width}, the model's embedding length"
         )
     deepstack = _KEYS.IS_DEEPSTACK_LAYERS
-    if deepstack in metadata and any(metadata.array(deepstack, bool)):
-        raise metadata.refusal(deepstack, "all false: Qwen3-VL has these, not Qwen3.5")
+    flags = metadata.array(deepstack, bool) if deepstack in metadata else []
+    if sum(flags) != num_joins:
+        raise metadata.refusal(
+            deepstack, f"true for {num_joins} layers, for this model"
+        )
     if not metadata.flag(_KEYS.USE_GELU):
         raise metadata.refusal(_KEYS.USE_GELU, "true")
     width = metadata.integer(_KEYS.EMBEDDING_LENGTH)
@@ -140,7 +149,7 @@ def _vision_config(mmproj: GgufFile, text_width: int) -> Config:
         "temporal_patch_size": len(_FRAMES),
         "out_hidden_size": text_width,
         "num_position_embeddings": side**2,
-        "deepstack_visual_indexes": [],
+        "deepstack_visual_indexes": [i for i, flag in enumerate(flags) if flag],
     }
 
 
@@ -214,6 +223,14 @@ def _expected_tensors(vision: Config) -> dict[str, Target]:
             ("ffn_down", "mlp.linear_fc2", width, inner),
         ):
             modules[f"v.blk.{layer}.{name}"] = (f"blocks.{layer}.{module}", (*sizes,))
+    for index, layer in enumerate(vision["deepstack_visual_indexes"]):
+        for name, module, *sizes in (
+            ("norm", "norm", merged),
+            ("fc1", "linear_fc1", merged, merged),
+            ("fc2", "linear_fc2", vision["out_hidden_size"], merged),
+        ):
+            merger = f"deepstack_merger_list.{index}.{module}"
+            modules[f"v.deepstack.{layer}.{name}"] = (merger, (*sizes,))
     positions = (vision["num_position_embeddings"], width)
     tensors = {
         "v.position_embd.weight": Target("model.visual.pos_embed.weight", positions),

@@ -7,13 +7,14 @@ from typing import Any
 import torch
 
 from platform_plugins.kernels.quantized.dequantize import FLOAT_TYPES, dequantize
-from platform_plugins.kernels.quantized.weight import PackedWeight
 from platform_plugins.quantization.errors import CheckpointError
+from platform_plugins.quantization.gguf import nvfp4
 from platform_plugins.quantization.gguf.architectures import (
     ARCHITECTURES,
     architecture_of,
 )
 from platform_plugins.quantization.gguf.file import GgufFile
+from platform_plugins.quantization.gguf.format import packed
 from platform_plugins.quantization.gguf.header import TensorInfo
 from platform_plugins.quantization.gguf.layout import Target, Weights
 from platform_plugins.quantization.gguf.rope import FACTORS
@@ -26,6 +27,9 @@ _FUSED = {
     "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),
 }
 _IN_BLOCK = re.compile(r"blk\.(?P<layer>[0-9]{1,9})\.(?P<kind>\w+)(?P<suffix>.*)")
+# These say how to round activations or the cache, which we keep as they are.
+_ROUNDING_SCALES = (".input_scale", ".k_scale", ".v_scale")
+_ONE = torch.ones((), device="cpu")
 
 Plan = dict[str, list[Target]]
 
@@ -46,7 +50,9 @@ def plan_weights(file: GgufFile, config: Any) -> Plan:
         parts = [name] if name in wanted else _fused_parts(name)
         if parts and all(part in wanted for part in parts):
             plan[name] = [target for part in parts for target in wanted.pop(part)]
-        elif name not in unloaded and not _predicts_ahead(file, name):
+        elif not (
+            name in unloaded or _is_scale(file, name) or _predicts_ahead(file, name)
+        ):
             unused.append(name)
     model = f"a {file.metadata.architecture} model of {config.num_hidden_layers} layers"
     problems = []
@@ -58,6 +64,7 @@ def plan_weights(file: GgufFile, config: Any) -> Plan:
         raise CheckpointError(f"{'; and '.join(problems)}.")
     for name, targets in plan.items():
         _check_shape(file.tensors[name], targets)
+        _factors(file, name)
     return plan
 
 
@@ -78,8 +85,9 @@ def _restored(
     for source, targets in plan.items():
         info, shape = file.tensors[source], _whole_shape(targets)
         data = file.read(source).view(*shape[:-1], -1)
+        factors = _factors(file, source)
         if len(shape) == 1:
-            data = _values(info, data)
+            data = _values(info, data, factors[0])
         if unmix := targets[0].unmix:
             data = unmix(data)
         axis = _row_axis(shape)
@@ -87,14 +95,19 @@ def _restored(
         for target, piece in zip(targets, pieces, strict=True):
             is_stacked = "{}" in target.name
             for expert, rows in enumerate(piece if is_stacked else [piece]):
-                name = target.name.format(expert)
+                name, factor = (
+                    target.name.format(expert),
+                    factors[expert % len(factors)],
+                )
                 rows = target.reorder(rows) if target.reorder else rows
                 if target.packed and keep_packed:
                     module = name.removesuffix(".weight")
                     yield f"{module}.qweight", rows
                     yield f"{module}.qweight_type", torch.tensor(int(info.type))
+                    yield f"{module}.qweight_factor", factor
                     continue
-                values = _values(info, rows) if rows.dtype == torch.uint8 else rows
+                is_raw = rows.dtype == torch.uint8
+                values = _values(info, rows, factor) if is_raw else rows
                 if target.convert:
                     # In 16 bits, a norm's 1 + weight would lose most of a small weight.
                     values = target.convert(values.float())
@@ -105,18 +118,39 @@ def _restored(
 def first_unfit_tensor(file: GgufFile, dtype: torch.dtype) -> str | None:
     for name, info in file.tensors.items():
         for rows in torch.atleast_2d(file.read(name)).flatten(0, -2).split(4096):
-            peak = _values(info, rows).abs().max()
+            peak = _values(info, rows, _ONE).abs().max()
             if not peak.to(dtype).isfinite():
                 short = str(dtype).removeprefix("torch.")
                 return f"{name} holds {float(peak):.6g}, which is not a finite {short}"
     return None
 
 
-def _values(info: TensorInfo, data: torch.Tensor) -> torch.Tensor:
+def _values(info: TensorInfo, data: torch.Tensor, factor: torch.Tensor) -> torch.Tensor:
     if dtype := FLOAT_TYPES.get(info.encoding):
         return data.view(dtype)
-    weight = PackedWeight(info.encoding, torch.atleast_2d(data))
+    weight = packed(info.type, torch.atleast_2d(data), factor)
     return dequantize(weight).view(*data.shape[:-1], -1)
+
+
+def _factors(file: GgufFile, name: str) -> torch.Tensor:
+    """By which an NVFP4 tensor's values are multiplied: one, or each expert's."""
+    info = file.tensors[name]
+    count = info.shape[0] if len(info.shape) == 3 else 1
+    scale = file.tensors.get(nvfp4.scale_name(name))
+    if scale is None or info.encoding != nvfp4.BLOCKS:
+        return _ONE[None]
+    if (scale.type.name, scale.shape) != ("F32", (count,)):
+        raise CheckpointError(
+            f"{scale.name} is {scale.type.name} of shape {list(scale.shape)}; it must "
+            f"be F32 of shape [{count}]."
+        )
+    return file.read(scale.name).view(torch.float32)
+
+
+def _is_scale(file: GgufFile, name: str) -> bool:
+    weight = file.tensors.get(name.removesuffix("scale") + "weight")
+    is_nvfp4s = weight is not None and weight.encoding == nvfp4.BLOCKS
+    return is_nvfp4s or name.endswith(_ROUNDING_SCALES)
 
 
 def _fused_parts(name: str) -> list[str]:

@@ -89,6 +89,11 @@ class Collector:
     def missing(self, module: Hashable, weight_format: WeightFormat) -> CheckpointError:
         present = self._waiting.get(module, {})
         names = [name for name in weight_format.tensor_names if name not in present]
+        if "weight" in present and present["weight"].element_size() > 1:
+            return CheckpointError(
+                "its weight is not quantized, but the settings say that it is. Add it "
+                "to the modules that the quantization_config is to ignore"
+            )
         return CheckpointError(f"the checkpoint lacks its {' and '.join(names)}")
 
     def keep(self, weight: PackedWeight) -> PackedWeight:

@@ -3,8 +3,10 @@
 from typing import Any
 
 import torch
+from vllm.config import get_current_vllm_config_or_none
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from platform_plugins.kernels.quantized.weight import PackedWeight
 from platform_plugins.quantization.formats.base import WeightFormat
@@ -31,6 +33,9 @@ class PackedEmbeddingMethod(QuantizeMethodBase):
     ) -> None:
         self._dtype = params_dtype
         self._collector = Collector()
+        config = get_current_vllm_config_or_none()
+        pools = config is not None and config.model_config.runner_type == "pooling"
+        self._is_unused_head = pools and isinstance(layer, ParallelLMHead)
 
         def load(name: str, _param: Any, tensor: torch.Tensor) -> None:
             shape = (layer.org_vocab_size, layer.embedding_dim)
@@ -58,6 +63,8 @@ class PackedEmbeddingMethod(QuantizeMethodBase):
     def process_weights_after_loading(self, layer: Any) -> None:
         rows, self._rows = self._rows, None
         if self._tied_to is not None or (rows is None and hasattr(layer, "packed")):
+            return
+        if rows is None and self._is_unused_head:
             return
         if rows is None:
             with naming(layer.prefix):

@@ -7,8 +7,10 @@ from platform_plugins.quantization.gguf.architectures import (
     gemma,
     gemma4,
     glm4,
+    glm4_moe,
     gpt_oss,
     llama,
+    mistral3,
     phi3,
     qwen,
     qwen_hybrid,
@@ -18,9 +20,13 @@ from platform_plugins.quantization.gguf.layout import Architecture
 
 ARCHITECTURES = {
     "llama": llama.LLAMA,
+    "mistral3": mistral3.MISTRAL3,
     "qwen2": qwen.QWEN2,
     "qwen3": qwen.QWEN3,
     "qwen3moe": qwen.QWEN3_MOE,
+    # For text, their three kinds of position are equal, and they are plain Qwen3.
+    "qwen3vl": qwen.QWEN3,
+    "qwen3vlmoe": qwen.QWEN3_MOE,
     "qwen3next": qwen_hybrid.QWEN3_NEXT,
     "qwen35": qwen_hybrid.QWEN3_5,
     "qwen35moe": qwen_hybrid.QWEN3_5_MOE,
@@ -31,6 +37,7 @@ ARCHITECTURES = {
     "gpt-oss": gpt_oss.GPT_OSS,
     "phi3": phi3.PHI3,
     "glm4": glm4.GLM4,
+    "glm4moe": glm4_moe.GLM4_MOE,
 }
 
 

@@ -34,7 +34,7 @@ def _layer(file: GgufFile, config: Any, index: int) -> Entries:
             "_exps", block + ".experts.{}", shape, ("w1", "w3", "w2")
         )
     else:
-        yield from layout.mlp(config, config.mlp_bias)
+        yield from layout.mlp(config, getattr(config, "mlp_bias", False))
 
 
 def _split_pairs(head_size: int, rows: torch.Tensor) -> torch.Tensor:

@@ -40,7 +40,7 @@ def _qwen3_layer(file: GgufFile, config: Any, index: int) -> Entries:
     yield from layout.norms(layout.TWO_NORMS, config.hidden_size)
     yield from layout.attention(config)
     yield from layout.norms(layout.HEAD_NORMS, layout.head_size(config))
-    yield from (experts if config.model_type == "qwen3_moe" else layout.mlp)(config)
+    yield from (experts if "moe" in config.model_type else layout.mlp)(config)
 
 
 QWEN2 = Architecture(partial(hyperparameters.dense, model_type="qwen2"), _qwen2_layer)

@@ -24,11 +24,11 @@ TILED = "gguf_tiled_value_heads"
 
 def _qwen3_5_config(file: GgufFile) -> Config:
     config = hyperparameters.dense(file, "qwen3_5_text", partial_rotary=True)
-    return _with_sections(file.metadata, _hybrid(file.metadata, config))
+    return hyperparameters.with_sections(file.metadata, _hybrid(file.metadata, config))
 
 
 def _qwen3_5_moe_config(file: GgufFile) -> Config:
-    return _with_sections(file.metadata, _moe_config(file))
+    return hyperparameters.with_sections(file.metadata, _moe_config(file))
 
 
 def _qwen3_next_config(file: GgufFile) -> Config:
@@ -66,17 +66,6 @@ def _hybrid(metadata: Metadata, config: Config) -> Config:
         "mamba_ssm_dtype": "float32",
         TILED: True,
     }
-
-
-def _with_sections(metadata: Metadata, config: Config) -> Config:
-    rotary_dim = metadata.integer(Keys.Rope.DIMENSION_COUNT, config["head_dim"])
-    sections = metadata.array(Keys.Rope.DIMENSION_SECTIONS, int, 4)[:3]
-    if 2 * sum(sections) != rotary_dim or min(sections) < 0:
-        raise metadata.refusal(
-            Keys.Rope.DIMENSION_SECTIONS, f"three parts of {rotary_dim // 2}, then 0"
-        )
-    mrope = {"mrope_section": sections, "mrope_interleaved": True}
-    return config | {"rope_parameters": config["rope_parameters"] | mrope}
 
 
 def _layer(file: GgufFile, config: Any, index: int) -> Entries:

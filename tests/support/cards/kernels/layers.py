@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import torch
 import torch.nn.functional as F
 import vllm._moe_C_stable_libtorch  # noqa: F401
 
@@ -59,6 +60,30 @@ def topk_softmax(topk_weights, topk_indices, gating_output, renormalize, bias, *
     weights, indices = scores.topk(topk_weights.shape[1])
     topk_indices.copy_(indices)
     topk_weights.copy_(F.normalize(weights, p=1) if renormalize else weights)
+
+
+@stands_in_for("_moe_C::grouped_topk")
+def grouped_topk(
+    scores,
+    n_group,
+    topk_group,
+    topk,
+    renormalize,
+    routed_scaling_factor,
+    bias,
+    scoring_func,
+    **_,
+):
+    scores = (scores.float().sigmoid() if scoring_func else scores.float()).nan_to_num(
+        0
+    )
+    groups = (scores + bias).unflatten(1, (n_group, -1))
+    best = groups.topk(2).values.sum(-1).topk(topk_group).indices
+    is_out = torch.ones(groups.shape[:2], dtype=torch.bool).scatter(1, best, False)
+    indices = groups.masked_fill(is_out[..., None], -torch.inf).flatten(1).topk(topk)[1]
+    weights = scores.gather(1, indices)
+    weights = F.normalize(weights, p=1) if renormalize else weights
+    return weights * routed_scaling_factor, indices.int()
 
 
 @stands_in_for("_moe_C::moe_align_block_size")

@@ -10,6 +10,7 @@ from transformers import GenerationConfig, PreTrainedConfig
 from vllm.transformers_utils import repo_utils
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
+from platform_plugins.folders.rope import join_blocks
 from platform_plugins.mixing import Stock, patch
 from platform_plugins.options import Options
 from platform_plugins.refusals import refuse
@@ -17,7 +18,14 @@ from platform_plugins.refusals import refuse
 
 def read_as_users_save_them() -> None:
     decode = PreTrainedConfig._decode_special_floats
-    PreTrainedConfig._dict_from_json_file = staticmethod(lambda p: decode(_read(p)))
+
+    def read_config(path: str | Path) -> Any:
+        fields = decode(_read(path))
+        if isinstance(fields, dict):
+            join_blocks(fields, str(path))
+        return fields
+
+    PreTrainedConfig._dict_from_json_file = staticmethod(read_config)
     GenerationConfig._dict_from_json_file = staticmethod(_read)
     repo_utils.json = SimpleNamespace(load=lambda file: _read(file.name))
 

@@ -1,0 +1,1 @@
+"""What a model's folder holds besides weights, where vLLM would misread it."""
