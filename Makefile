@@ -13,6 +13,7 @@ test: lint
 	ci/test -m "not full"
 
 test-full: lint .venv/oldest/installed
+	ci/install-buildah
 	ci/test
 	VENV=.venv/oldest ci/test -m "not full or each_release"
 

@@ -29,6 +29,13 @@ class VllmAscend(Host):
         return {"headroom": "weight_nz_mode=2 keeps the weights in the vendor's layout"}
 
     @classmethod
+    def release_graphs(cls, pool: Any) -> None:
+        module = "vllm_ascend.compilation.acl_graph"
+        for wrapper in resolve_name(f"{module}:_acl_graph_wrappers"):
+            wrapper.concrete_aclgraph_entries.clear()
+            wrapper.first_run_finished, wrapper.graph_pool = False, pool
+
+    @classmethod
     def experts_result(cls, output: Any) -> Any:
         module = "vllm_ascend.ops.fused_moe.moe_comm_method"
         return resolve_name(f"{module}:FusedExpertsResult")(routed_out=output)

@@ -9,9 +9,26 @@ import torch_npu
 from vllm.platforms.interface import PlatformEnum
 
 from platform_plugins.engine.platforms.tritonless import TritonlessPlatform
+from platform_plugins.log import get_logger
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
+
+
+logger = get_logger(__name__)
+
+
+def advised_settings(parallel: Any) -> dict[str, str]:
+    """Of torch-npu and HCCL, within the limits that their manuals give."""
+    settings = {}
+    # It deals all cores out by card, and overrides `taskset` and a container's share.
+    if len(os.sched_getaffinity(0)) == os.cpu_count():
+        settings["CPU_AFFINITY_CONF"] = "1"
+    # The vector cores serve only one group at a time.
+    has_one_group = parallel.world_size_across_dp == parallel.tensor_parallel_size > 1
+    if has_one_group and parallel.nnodes == 1 and not parallel.enable_expert_parallel:
+        settings["HCCL_OP_EXPANSION_MODE"] = "AIV"
+    return settings
 
 
 class AscendPlatform(TritonlessPlatform):
@@ -68,6 +85,10 @@ class AscendPlatform(TritonlessPlatform):
             parallel.worker_cls = "ascend_plugin.worker.AscendWorker"
         # torch-npu cannot be initialised again in a forked child.
         os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+        for name, value in advised_settings(parallel).items():
+            if name not in os.environ:
+                logger.info("Setting %s=%s, as the vendor advises.", name, value)
+                os.environ[name] = value
 
     @classmethod
     def set_device(cls, device: torch.device) -> None:

@@ -1,6 +1,6 @@
 """Tiles for our Triton kernels on NVIDIA's chips.
 
-Hopper's matmuls, and its attention up to heads of 256, were timed on an H100.
+Hopper's attention up to heads of 256 was timed on an H100.
 The others were only chosen to compile without spills.
 """
 
@@ -30,16 +30,7 @@ _AMPERE_GEMM = (
     gemm.Tiling(32, 128, 64, 4, 3, mma_sync=True),
     gemm.Tiling(64, 128, 64, 8, 3, mma_sync=True),
 )
-_HOPPER_GEMM = (
-    _FEW_TOKENS,
-    gemm.Tiling(
-        16, 64, 128, 4, 4, scale_late=True, programs_per_core=4, split_columns=1024
-    ),
-    gemm.Tiling(32, 64, 128, 4, 4, programs_per_core=4),
-    gemm.Tiling(64, 128, 128, 8, 4),
-    gemm.Tiling(128, 128, 64, 8, 4),
-    gemm.Tiling(256, 128, 128, 8, 3, programs_per_core=1),
-)
+_HOPPER_GEMM = (*_AMPERE_GEMM, gemm.Tiling(128, 128, 64, 8, 3, mma_sync=True))
 _BLACKWELL_GEMM = (
     _FEW_TOKENS,
     gemm.Tiling(32, 128, 64, 4, 3),
@@ -51,7 +42,10 @@ BY_FAMILY = {
     "sm_80": LaunchSettings(_AMPERE_ATTENTION, _AMPERE_GEMM),
     "sm_86": LaunchSettings(_AMPERE_ATTENTION, _AMPERE_GEMM),
     "sm_89": LaunchSettings(_AMPERE_ATTENTION, _AMPERE_GEMM, has_float8=True),
-    "sm_90": LaunchSettings(_HOPPER_ATTENTION, _HOPPER_GEMM, has_float8=True),
+    # With its asynchronous dot product, a full-size layer came out wrong on an H100.
+    "sm_90": LaunchSettings(
+        _HOPPER_ATTENTION, _HOPPER_GEMM, has_float8=True, gemm_instructions="sm89"
+    ),
     "sm_100": LaunchSettings(_AMPERE_ATTENTION, _BLACKWELL_GEMM, has_float8=True),
     "sm_120": LaunchSettings(_AMPERE_ATTENTION, _AMPERE_GEMM, has_float8=True),
 }

@@ -1,7 +1,7 @@
 """vLLM's CUDA platform, with the fp32 reductions."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from vllm import envs
 from vllm.platforms.cuda import CudaPlatform
@@ -44,6 +44,13 @@ class CudaPluginPlatform(GpuPlatform, CudaPlatform):
         if "Humming" in kernel:  # whose stream-K we turn off
             return not envs.VLLM_HUMMING_USE_F16_ACCUM
         return super().sums_in_fp32(kernel)
+
+    @classmethod
+    def cannot_serve(cls, backend: str, layer: Any, model: Any) -> str | None:
+        in_float8 = (layer.kv_cache_dtype or "").startswith("fp8")
+        if backend == "TRITON_ATTN" and in_float8 and not cls.has_device_capability(89):
+            return "TRITON_ATTN refuses a float8 cache on this chip"
+        return None
 
     @classmethod
     def gemm_order(cls, vllm_config: "VllmConfig") -> tuple[str, ...]:

@@ -7,11 +7,17 @@ from importlib import import_module
 from pathlib import Path
 
 HARDWARE = "VLLM_PLATFORM_HARDWARE"
+GUARDS = "VLLM_PLATFORM_GUARDS"
 
 
 def requested_hardware() -> str | None:
     """The hardware that the user chose in place of detection, or "none"."""
     return os.environ.get(HARDWARE, "").strip().lower() or None
+
+
+def requested_guards() -> str | None:
+    """Their mode, where no option gives one."""
+    return os.environ.get(GUARDS, "").strip().lower() or None
 
 
 def cache_folder() -> Path:
@@ -21,7 +27,10 @@ def cache_folder() -> Path:
     return Path(os.path.expanduser(root / "platform_plugins"))
 
 
-VARIABLES: dict[str, Callable[[], object]] = {HARDWARE: requested_hardware}
+VARIABLES: dict[str, Callable[[], object]] = {
+    HARDWARE: requested_hardware,
+    GUARDS: requested_guards,
+}
 
 
 def key_compiled_code(name: str, facts: object) -> None:

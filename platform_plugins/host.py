@@ -68,6 +68,10 @@ class Host:
         return {}
 
     @classmethod
+    def release_graphs(cls, pool: Any) -> None:
+        """Frees any that vLLM's own classes do not hold. The next go into `pool`."""
+
+    @classmethod
     def experts_result(cls, output: Any) -> Any:
         """What an expert layer's method must return."""
         return output

@@ -3,10 +3,11 @@
 import difflib
 import json
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
+from platform_plugins import envs
 from platform_plugins.spelling import suggest
 
 CONFIG_KEY = "platform_plugins"
@@ -16,6 +17,9 @@ REDUCTIONS = ("attention", "gemm", "allreduce", "logits", "state")
 MAX_HEADROOM_SHIFT = 14
 
 
+Mode = Literal["on", "observe", "off"]
+
+
 class OptionError(ValueError):
     """An option is misspelt, or has a value that cannot be honoured."""
 
@@ -23,10 +27,11 @@ class OptionError(ValueError):
 class Options(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    guards: Literal["on", "observe", "off"] = Field(
+    guards: Mode = Field(
         default="on",
         description="'observe' logs and counts what the guards would do, and "
-        "changes nothing. 'off' turns every guard off.",
+        f"changes nothing. 'off' turns every guard off. {envs.GUARDS} sets the "
+        "default.",
     )
     preflight: bool = Field(
         default=True,
@@ -169,15 +174,24 @@ def take_options(vllm_config: Any) -> None:
 def read_options(additional_config: object) -> Options:
     """Our options out of vLLM's `additional_config`, which others share."""
     if not isinstance(additional_config, Mapping):
-        return Options()
+        additional_config = {}
     _refuse_misspelt_key(additional_config)
     given = additional_config.get(CONFIG_KEY, {})
     if not isinstance(given, Mapping):
         raise OptionError(f"{CONFIG_KEY} must be a JSON object, not {given!r}.")
     try:
-        return Options.model_validate(given)
+        return Options.model_validate({**_from_environment(), **given})
     except ValidationError as error:
         raise OptionError(" ".join(map(_explain, error.errors()))) from None
+
+
+def _from_environment() -> dict[str, str]:
+    if (mode := envs.requested_guards()) is None:
+        return {}
+    if mode not in get_args(Mode):
+        hint = suggest(mode, get_args(Mode))
+        raise OptionError(f"{envs.GUARDS} cannot be {mode!r}. {hint}")
+    return {"guards": mode}
 
 
 def _refuse_misspelt_key(additional_config: Mapping[Any, Any]) -> None:

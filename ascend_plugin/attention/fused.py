@@ -47,7 +47,11 @@ def paged_attention(
         queries = _as_operand(query[launch.tokens], width)
         if launch.arguments["input_layout"] == "BSH":
             queries = queries.view(len(queries), 1, -1)
-        result, unused = torch_npu.npu_fused_infer_attention_score(
+        target = output[launch.tokens]
+        fits = head_size == width and target.is_contiguous()
+        result = target.view(queries.shape) if fits else torch.empty_like(queries)
+        unused = query.new_empty(1)
+        torch_npu.npu_fused_infer_attention_score.out(
             queries,
             key_cache.flatten(2),
             value_cache.flatten(2),
@@ -58,10 +62,12 @@ def paged_attention(
             num_key_value_heads=num_kv_heads,
             scale=scale,
             inner_precise=_PRECISE,
+            out=[result, unused],
             **launch.arguments,
         )
         IN_FLIGHT.hold(queries, result, unused, *launch.own_tensors)
-        output[launch.tokens] = result.view(-1, num_heads, width)[..., :head_size]
+        if not fits:
+            target.copy_(result.view(-1, num_heads, width)[..., :head_size])
     IN_FLIGHT.fence()
 
 

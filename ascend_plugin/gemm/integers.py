@@ -19,11 +19,45 @@ Piece = tuple[slice, torch.Tensor, torch.Tensor, torch.Tensor | None]
 _FLOAT32_SLICE = 1 << 23  # weights that are unpacked at a time
 
 
+def _matmul(
+    x: torch.Tensor,
+    codes: torch.Tensor,
+    scales: torch.Tensor,
+    offsets: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    group_size: int,
+) -> torch.Tensor:
+    return torch_npu.npu_weight_quant_batchmatmul(
+        x,
+        codes,
+        scales,
+        offsets,
+        bias=bias,
+        antiquant_group_size=group_size,
+        inner_precise=0,
+    )
+
+
+# vllm-ascend's compiler, npugraph_ex, raises an AttributeError when it sees the
+# vendor's operator in a graph. It does so in torch-npu 2.12 to 2.14.
+_opaque_matmul = torch.library.custom_op(
+    "platform_plugins::ascend_matmul", _matmul, mutates_args=()
+)
+
+
+@_opaque_matmul.register_fake
+def _matmul_shape(
+    x: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor, *_: Any
+) -> torch.Tensor:
+    return x.new_empty(x.shape[0], scales.shape[-1])
+
+
 class IntegerMatrix(torch.nn.Module):
     """`Panels` on the device."""
 
     scales: torch.Tensor
     offsets: torch.Tensor | None
+    masks: torch.Tensor
 
     def __init__(self, weight: PackedWeight, dtype: torch.dtype) -> None:
         super().__init__()
@@ -46,6 +80,8 @@ class IntegerMatrix(torch.nn.Module):
 
         keep("scales", panels.scales)
         keep("offsets", panels.offsets)
+        # Made here, since a graph cannot capture their copy from the host.
+        keep("masks", nibble_masks())
         # A storage for each launch: the matmuls misread int4 that starts at an offset.
         launches = [p.split(self._step) for p in panels.codes]
         self._codes: list[list[torch.Tensor]] = [
@@ -100,7 +136,7 @@ class IntegerMatrix(torch.nn.Module):
         words = columns // INT4_PER_WORD if self._is_int4 else columns
         codes = torch.cat([part.index_select(1, words) for part in self._codes[panel]])
         if self._is_int4:
-            codes = unpack(codes, nibble_masks(codes.device)[columns % INT4_PER_WORD])
+            codes = unpack(codes, self.masks[columns % INT4_PER_WORD])
         groups = codes.float().unflatten(0, (-1, self._group_size))
         if self.offsets is not None:
             groups = groups + self.offsets[panel].index_select(1, columns)[:, None]
@@ -110,15 +146,15 @@ class IntegerMatrix(torch.nn.Module):
     def _multiply_panel(
         self, x: torch.Tensor, panel: int, bias: torch.Tensor | None
     ) -> torch.Tensor:
+        multiply = _opaque_matmul if torch.compiler.is_compiling() else _matmul
         products = [
-            torch_npu.npu_weight_quant_batchmatmul(
+            multiply(
                 x[:, inputs].contiguous(),
                 codes,
                 scales,
                 offsets,
-                bias=None if inputs.start else bias,
-                antiquant_group_size=self._group_size if len(scales) > 1 else 0,
-                inner_precise=0,
+                None if inputs.start else bias,
+                self._group_size if len(scales) > 1 else 0,
             )
             for inputs, codes, scales, offsets in self._pieces(panel, self._step)
         ]
@@ -146,7 +182,7 @@ class IntegerMatrix(torch.nn.Module):
         self, codes: torch.Tensor, scales: torch.Tensor, offsets: torch.Tensor | None
     ) -> torch.Tensor:
         if self._is_int4:
-            codes = unpack(codes[..., None], nibble_masks(codes.device))
+            codes = unpack(codes[..., None], self.masks)
         groups = codes.float().reshape(len(scales), -1, self._width)
         if offsets is not None:
             groups += offsets.float()[:, None]

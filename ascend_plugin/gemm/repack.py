@@ -1,7 +1,6 @@
 """Turns packed weights into the layout that the vendor's matmuls read."""
 
 from dataclasses import dataclass
-from functools import cache
 
 import torch
 import torch.nn.functional as F
@@ -89,9 +88,8 @@ def unpack(words: torch.Tensor, masks: torch.Tensor) -> torch.Tensor:
     return torch.where(codes >= 8, codes - 16, codes)
 
 
-@cache
-def nibble_masks(device: torch.device) -> torch.Tensor:
-    return (15 << torch.arange(0, 32, 4, device="cpu")).int().to(device)
+def nibble_masks() -> torch.Tensor:
+    return (15 << torch.arange(0, 32, 4, device="cpu")).int()
 
 
 def _panel_width(out_features: int) -> int:

@@ -27,7 +27,25 @@ def _routing_survives_nan(bench: layers.Bench) -> Verified:
     return Verified(error, launch)
 
 
-CASES = layers.CASES | {"routing, NaN": _routing_survives_nan}
+def _rotate_pair(
+    x: torch.Tensor, table: torch.Tensor, interleaved: bool
+) -> torch.Tensor:
+    """As in a model, queries and keys lie side by side in each token's row."""
+    positions = torch.arange(len(x), device=x.device)
+    pair = x[:, :-1], x[:, -1:]
+    turned = fused.rotate_pair(positions, *pair, table, x.shape[-1], interleaved)
+    return torch.cat(turned, dim=1)
+
+
+_pair = partial(layers.rotary, rotate=_rotate_pair)
+CASES = layers.CASES | {
+    "rotary pair": _pair,
+    "rotary pair, one token": partial(_pair, shape=(1, 2, 64)),
+    "rotary pair, long": partial(_pair, shape=(4100, 2, 64)),
+    "rotary pair, partial": partial(_pair, rotary_dim=32, interleaved=True),
+    "rotary pair, NaN": partial(_pair, nan=True),
+    "routing, NaN": _routing_survives_nan,
+}
 
 
 def checks(device: torch.device) -> list[Check]:

@@ -75,6 +75,31 @@ def rotate(
     return torch.cat((rotated, x[..., rotary_dim:]), dim=-1)
 
 
+def rotates_pairs(table: torch.Tensor) -> bool:
+    return table.shape[-1] % 32 == 0
+
+
+def rotate_pair(
+    positions: torch.Tensor,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    table: torch.Tensor,
+    head_size: int,
+    interleaved: bool = False,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """table: [num_positions, rotary_dim], cosines first. The inputs may be strided."""
+    turned = torch_npu.npu_mrope(
+        positions,
+        query.reshape(len(positions), -1),
+        key.reshape(len(positions), -1),
+        table,
+        head_size,
+        mrope_section=[0, 0, 0],
+        rotary_mode="interleave" if interleaved else "half",
+    )
+    return turned[0].view(query.shape), turned[1].view(key.shape)
+
+
 def _gamma(x: torch.Tensor, weight: torch.Tensor | None) -> torch.Tensor:
     if weight is None:
         return _ones(x.shape[-1], x.dtype, x.device)

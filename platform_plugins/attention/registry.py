@@ -35,6 +35,10 @@ def suits_all(name: str) -> bool:
     return not any(_objection(name, layer) for layer in _layers)
 
 
+def any_suits(names: list[str], layer: Any) -> bool:
+    return not all(_objection(name, layer) for name in names)
+
+
 def _objection(name: str, layer: Any) -> str | None:
     try:
         backend = AttentionBackendEnum[name].get_class()

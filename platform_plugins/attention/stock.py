@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from platform_plugins.attention.stock_adapter import adapt
+from platform_plugins.kernels.chips import chip_of
 from platform_plugins.kernels.conformance import attention
 from platform_plugins.kernels.conformance.attention import Implementation
 from platform_plugins.kernels.conformance.attention_inputs import Inputs
@@ -40,6 +41,8 @@ def _prepare_triton(inputs: Inputs, output: torch.Tensor) -> Launch:
     from vllm.v1.kv_cache_interface import KVQuantMode
 
     _, num_heads, head_size = inputs.query.shape
+    if head_size > (chip_of(output.device).stock_head_size or head_size):
+        raise Unsupported("cannot arise in serving: TRITON_PAGED takes such heads here")
     mode = KVQuantMode.NONE
     if inputs.kv_cache.dtype != inputs.query.dtype:
         if inputs.kv_cache.dtype != current_platform.fp8_dtype() or (

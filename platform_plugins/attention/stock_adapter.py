@@ -43,6 +43,8 @@ def _prepare(backend: Any, inputs: Inputs, output: torch.Tensor) -> Launch:
     }
     if refused := [name for name, holds in refusals.items() if holds]:
         raise Unsupported(f"not tried with {refused[0]}")
+    if backend.get_name() == "ROCM_ATTN" and (why := _spared_rocm_attn(inputs)):
+        raise Unsupported(f"cannot arise in serving: {why}")
 
     config = _config(num_heads, num_kv_heads, head_size, block_size, query.dtype)
     config.compilation_config.static_forward_context.clear()
@@ -72,11 +74,23 @@ def _prepare(backend: Any, inputs: Inputs, output: torch.Tensor) -> Launch:
         metadata = builder.build(0, common)
 
     keys, values = inputs.kv_cache.transpose(1, 2).flatten(0, 1).chunk(2, dim=-1)
+    keys, values = keys.contiguous(), values.contiguous()  # as its Triton write assumes
     cache = _empty_cache(spec, layout, len(inputs.kv_cache), query.device)
     every_slot = torch.arange(len(keys), device=query.device)
     layer.impl.do_kv_cache_update(layer, keys, values, cache, every_slot)
     new = keys[common.slot_mapping], values[common.slot_mapping]
     return partial(layer.impl.forward, layer, query, *new, cache, metadata, output)
+
+
+def _spared_rocm_attn(inputs: Inputs) -> str | None:
+    """Why vLLM's or our choices keep this input from it, which it would get wrong."""
+    if inputs.soft_cap:
+        return "a model with a soft cap gets TRITON_ATTN"
+    if inputs.sliding_window and inputs.kv_cache[0].isnan().any():
+        return "behind a window it reads only block 0, which vLLM keeps at zero"
+    if inputs.query[: int(inputs.query_start_loc[-1])].isnan().any():
+        return "float16, in which a query can overflow, gets TRITON_ATTN"
+    return None
 
 
 @cache

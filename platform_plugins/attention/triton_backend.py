@@ -7,6 +7,8 @@ still runs encoders, which have no paged cache.
 from typing import Any
 
 import torch
+from vllm._custom_ops import reshape_and_cache_flash
+from vllm.platforms import current_platform
 from vllm.v1.attention.backend import AttentionType
 from vllm.v1.attention.backends.triton_attn import (
     TritonAttentionBackend,
@@ -20,8 +22,28 @@ from platform_plugins.kernels.triton_attention import paged_attention
 
 
 class TritonPagedImpl(TritonAttentionImpl):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def __init__(
+        self,
+        num_heads: int,
+        head_size: int,
+        scale: float,
+        num_kv_heads: int,
+        alibi_slopes: list[float] | None,
+        sliding_window: int | None,
+        kv_cache_dtype: str,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        # Triton has no float8 type before sm_89, so vLLM's class would refuse it.
+        self._lacks_float8 = (
+            kv_cache_dtype.startswith("fp8")
+            and current_platform.is_cuda()
+            and not current_platform.has_device_capability(89)
+        )
+        shape = num_heads, head_size, scale, num_kv_heads, alibi_slopes, sliding_window
+        declared = "auto" if self._lacks_float8 else kv_cache_dtype
+        super().__init__(*shape, declared, *args, **kwargs)
+        self.kv_cache_dtype = kv_cache_dtype
         # Only the cache is FP8: a quantized query would cost precision for no bytes.
         self.supports_quant_query_input = False
         if self.attn_type == AttentionType.DECODER:
@@ -29,6 +51,22 @@ class TritonPagedImpl(TritonAttentionImpl):
 
     def fused_output_quant_supported(self, quant_key: Any) -> bool:
         return False
+
+    def do_kv_cache_update(
+        self,
+        layer: Any,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        kv_cache: torch.Tensor,
+        slot_mapping: torch.Tensor,
+    ) -> None:
+        if not self._lacks_float8 or self.attn_type != AttentionType.DECODER:
+            super().do_kv_cache_update(layer, key, value, kv_cache, slot_mapping)
+            return
+        # vLLM's CUDA kernel converts in software. Triton's also writes only e4m3.
+        caches = kv_cache.transpose(1, 2).split(self.head_size, dim=-1)
+        scales = layer._k_scale, layer._v_scale
+        reshape_and_cache_flash(key, value, *caches, slot_mapping, "fp8", *scales)
 
     def forward(
         self,

@@ -20,7 +20,7 @@ from platform_plugins.engine.platforms.selection import (
 from platform_plugins.guards.dispatcher import describe
 from platform_plugins.hardware import Hardware, Software, discover
 from platform_plugins.log import get_logger
-from platform_plugins.options import Options
+from platform_plugins.options import read_options
 
 logger = get_logger(__name__)
 
@@ -97,7 +97,7 @@ def render(report: dict[str, Any]) -> str:
 def _guards(selection: Selection) -> str:
     if why := (selection.refused and selection.reason) or why_untouched():
         return f"all off ({why})"
-    return describe(Options(), {})
+    return describe(read_options({}), {})
 
 
 def _software(hardware: Hardware) -> Software:

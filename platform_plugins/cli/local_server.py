@@ -13,6 +13,7 @@ from pathlib import Path
 
 import httpx
 
+from platform_plugins import envs
 from platform_plugins.cli.endpoint import TIMEOUT, Endpoint, Failed
 
 
@@ -48,6 +49,7 @@ def serving(arguments: Sequence[str]) -> Iterator[LocalServer]:
         ours = ["--uds", socket, "--api-key", key, "--ssl-keyfile=", "--ssl-certfile="]
         program = [sys.executable, "-P", "-m", "vllm.entrypoints.cli.main", "serve"]
         env = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_NO_USAGE_STATS": "1", "NO_COLOR": "1"}
+        env[envs.GUARDS] = ""  # it is the guards that are being tried
         with log.open("wb") as output:
             process = subprocess.Popen(
                 [*program, *arguments, *ours],

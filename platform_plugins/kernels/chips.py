@@ -29,6 +29,8 @@ class LaunchSettings:
     """In order of tokens. A batch gets the first tile that holds it, or the last."""
     has_float8: bool = False
     """Without its instructions, attention decodes float8 from its bits."""
+    gemm_instructions: str | None = None
+    """An older chip, as Triton names it, to whose instructions the matmuls keep."""
 
 
 @cache

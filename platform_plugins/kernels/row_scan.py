@@ -8,11 +8,12 @@ and so sets word salad further apart from text that is merely hard to guess.
 """
 
 from enum import IntEnum
+from functools import cache
 from typing import NamedTuple, Protocol
 
 import torch
 
-from platform_plugins.kernels.maxima import reductions_show_nan, row_maxima
+from platform_plugins.kernels.maxima import reductions_show_nan, worst_kinds
 
 # From the low bits up, a reading has the token's id modulo NUM_TOKENS, minus its
 # logprob, and the entropy plus one step. The last two have room for 5 million tokens.
@@ -56,6 +57,9 @@ class RowState(IntEnum):
     FLAT = -4
 
 
+_BY_KIND = (RowState.ALL_MASKED, RowState.HEALTHY, RowState.INF, RowState.NAN)
+
+
 def scan_rows(
     logits: torch.Tensor,
     blank: bool,
@@ -75,17 +79,11 @@ def scan_rows(
     if raw is not None:
         from_model = scan_rows(raw, False, flat, read=read)
         return pack_flags(from_model, scan_rows(logits, blank, False))
-    least: torch.Tensor | None
-    if flat and reductions_show_nan(logits):
-        least, peak = logits.aminmax(dim=-1)
-    else:
-        least, peak = logits.amin(dim=-1) if flat else None, row_maxima(logits)
-    states = (
-        peak.nan_to_num(RowState.NAN, RowState.INF, RowState.ALL_MASKED)
-        - peak.nan_to_num(0, 0, 0)
-    ).to(torch.int32)
-    if least is not None:  # the difference of two infinities is not zero
-        states.add_(peak - least == 0, alpha=RowState.FLAT)
+    least, peak = logits.aminmax(dim=-1)
+    kinds = worst_kinds(peak[:, None] if reductions_show_nan(logits) else logits)
+    if flat:
+        kinds = torch.add(kinds, least == peak, alpha=len(_BY_KIND))
+    states = _states(logits.device)[kinds.long()]
     if blank and logits.device.type != "cpu":
         logits.masked_fill_((states != 0).unsqueeze(-1), 0)
     elif blank:
@@ -93,6 +91,14 @@ def scan_rows(
         bits = logits.view(torch.int16 if logits.element_size() == 2 else torch.int32)
         bits.mul_((states == 0).to(bits.dtype).unsqueeze(-1))
     return torch.where(states == 0, _readings(logits), states) if read else states
+
+
+@cache
+def _states(device: torch.device) -> torch.Tensor:
+    """By `worst_kinds`, and then the same for rows whose values are all equal."""
+    if_flat = [state or RowState.FLAT for state in _BY_KIND]
+    states = torch.tensor([*_BY_KIND, *if_flat], dtype=torch.int32, device="cpu")
+    return states.to(device)
 
 
 def _readings(logits: torch.Tensor) -> torch.Tensor:

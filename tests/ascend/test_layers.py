@@ -137,9 +137,10 @@ def test_swiglu_is_fused():
 @pytest.mark.parametrize(
     ("parameters", "neox", "launches"),
     [
-        ({}, True, 2),
+        ({}, True, 1),
+        ({}, False, 1),
         ({"partial_rotary_factor": 0.5}, False, 2),
-        (LLAMA3, True, 2),
+        (LLAMA3, True, 1),
         (YARN, True, 0),
     ],
 )
@@ -156,7 +157,7 @@ def test_rotary_layers(parameters, neox, launches, logged):
     outputs = layer(positions.to(NPU), query.to(NPU), key.to(NPU))
     for output, answer in zip(outputs, expected, strict=True):
         assert_close(output, answer)
-    assert counts["npu_rotary_mul"] == launches
+    assert counts["npu_rotary_mul"] + counts["npu_mrope"] == launches
     assert ("no cosines above 1" in logged.text) == (not launches)
 
 

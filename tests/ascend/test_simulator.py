@@ -42,3 +42,36 @@ def test_reads_from_the_host_are_counted(read):
     assert counts["waits"] == 0
     read(values)
     assert counts["waits"] > 0
+
+
+def zeros(*shape, dtype=torch.float32):
+    return torch.zeros(shape, dtype=dtype, device="npu")
+
+
+def put(count):
+    index = torch.arange(count, device="npu")
+    zeros(500, dtype=torch.int64)[index] = index
+
+
+def scatter(width):
+    zeros(1, width).scatter_(1, zeros(1, 3, dtype=torch.int64), 1)
+
+
+def gather(count):
+    zeros(8, 152_000).gather(1, zeros(8, count, dtype=torch.int64))
+
+
+def copy(width):
+    zeros(4, 8, 64)[:, :4, :width] = zeros(4, 4, width)
+
+
+@pytest.mark.parametrize(
+    ("call", "fast", "slow"),
+    [(put, 100, 101), (scatter, 152_000, 1_300_000), (gather, 20, 300), (copy, 32, 31)],
+)
+def test_a_shape_can_send_an_operator_to_the_aicpu(call, fast, slow):
+    counts.clear()
+    call(fast)
+    assert not counts["aicpu elements"]
+    call(slow)
+    assert counts["aicpu elements"]

@@ -37,6 +37,7 @@ EVERY_PARAMETER = {
     "logprobs": 2,
     "structured_outputs": {"regex": "[a-z]{40}"},
 }
+VENDORS = "npu_"
 ATTENTION, CACHE_WRITE = "npu_fused_infer_attention_score", "npu_scatter_pa_kv_cache"
 
 
@@ -159,7 +160,29 @@ def test_a_dense_model_with_a_long_prompt_whole(checkpoints, dtype):
         check(server, dtype=dtype)
         steps = steps_of(server, lambda: check(server, None, dtype, [LONG_PROMPT]))
     assert steps[0]["tokens"] == len(LONG_PROMPT)
-    assert steps[0].keys() >= {"npu_rms_norm", "npu_rotary_mul", "npu_swiglu"}
+    assert steps[0].keys() >= {"npu_rms_norm", "npu_mrope", "npu_swiglu"}
+
+
+@full
+@pytest.mark.each_release
+@pytest.mark.parametrize("architecture", ["qwen2", "qwen3"])
+def test_a_dense_layer_is_few_launches(checkpoints, architecture):
+    """The first runs through Transformers, and the second is vLLM's own."""
+    settings = {"head_dim": 128, "num_hidden_layers": 28, "initializer_range": 0.03}
+    model = checkpoints.save(
+        f"{architecture}-28",
+        lambda: (tiny_model(architecture, **settings), byte_tokenizer()),
+    )
+    with serve(model, *HALF, *PROBE, "--no-audit") as server:
+        check(server)
+        steps = decode_steps(server)
+    assert_lean(steps)
+    step = steps[2]
+    fused = sum(count for name, count in step.items() if name.startswith(VENDORS))
+    print(f"{step['operators'] - fused} plain operators, and {fused} of the vendor's.")
+    assert step["npu_mrope"] == step[ATTENTION] == 28
+    assert step["npu_add_rms_norm"] >= 55
+    assert step["operators"] - fused <= 167
 
 
 @full
@@ -205,6 +228,7 @@ def test_the_founding_report(checkpoints):
     """Prompts over 4,000 tokens, on two cards, in float16."""
     with serve(wide_heads(checkpoints, "qwen2"), *HALF, "-tp", 2) as server:
         check(server, prompts=[LONG_PROMPT, PROMPTS[1]])
+        assert "Setting HCCL_OP_EXPANSION_MODE=AIV" in server.log
 
 
 @full
@@ -223,6 +247,7 @@ def test_on_two_cards(checkpoints, tmp_path, flags):
     env = {"ASCEND_RT_VISIBLE_DEVICES": "4,6"}
     with serve(folders[0], *flags, env=env) as server:
         check(server, folders[1])
+        assert ("HCCL_OP_EXPANSION_MODE" in server.log) == ("-pp" not in flags)
 
 
 @full

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from functools import cache, partial
 
 import pytest
@@ -95,9 +96,9 @@ def resolve(checkpoints, tmp_path_factory):
 
 
 @pytest.mark.parametrize("card", STOCK_ATTENTION)
-def test_attention_changes_only_where_it_keeps_16_bit_partials(resolve, card):
+def test_attention_changes_only_where_float16_is_unsafe(resolve, card):
     ours = resolve(card)
-    in_fp32 = "TRITON_ATTN" if card == "rx9060" else STOCK_ATTENTION[card]
+    in_fp32 = STOCK_ATTENTION[card].replace("ROCM", "TRITON")
     assert ours["dense"]["attention"] == ours["fp32 attention"]["attention"] == in_fp32
     assert ours["by name"]["attention"] == "TRITON_PAGED"
 
@@ -112,11 +113,13 @@ def test_selftest_checks_flash_attn(resolve):
     assert [status for _, status, _ in rows] == ["PASSED"] * 3, rows
 
 
-def test_selftest_checks_rocm_attn(resolve):
-    rows = [row for row in resolve("rx6800")["selftest"] if row[0] == "ROCM_ATTN"]
-    # Its decode gives values outside the window a weight of zero, and 0 x NaN is NaN.
-    assert [status for _, status, _ in rows] == ["PASSED", "FAILED", "PASSED"], rows
-    assert "are NaN" in rows[1][2]
+def test_a_radeon_6800_passes_selftests_attention():
+    """test_serving.py shows why some cases cannot arise."""
+    rows = describe({"selftest": "every case"}, "rx6800")["selftest"]
+    assert [row for row in rows if row[1] == "FAILED"] == []
+    passed = Counter(name for name, status, _ in rows if status == "PASSED")
+    assert min(passed["ROCM_ATTN"], passed["TRITON_ATTN"]) >= 22
+    assert sum("cannot arise in serving" in str(why) for *_, why in rows) == 4
 
 
 def test_a_backend_that_cannot_honour_the_option_is_an_error(resolve):

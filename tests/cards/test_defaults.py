@@ -17,7 +17,7 @@ from tests.support.server import PROBE, Server
 full = pytest.mark.full
 HALF = ("--dtype", "float16")
 CARDS = ["t4", "h100", "rx7900", "rx6800"]
-ATTENTION = {"h100": "FLASH_ATTN", "rx6800": "ROCM_ATTN"}
+ATTENTION = {"h100": "FLASH_ATTN"}
 PROMPTS = [random_prompt(70, seed=1), random_prompt(5, seed=2)]
 TRAPPED = [5, TRAP_TOKEN, 7]
 

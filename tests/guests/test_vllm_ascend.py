@@ -1,20 +1,16 @@
-"""Our contract with vllm-ascend's real wheel, as far as it runs with no card."""
+"""Our contract with vllm-ascend's real wheel, where no server would show it."""
 
 import json
-import zipfile
 from pathlib import Path
 
 import pytest
 
-from tests.support import npu
 from tests.support.commands import run
-from tests.support.gguf_models import GgufFiles
+from tests.support.npu import guest
 from tests.support.quantize import Scheme, write_quantized
 from tests.support.rewriting import rewritten
-from tests.support.server import REPOSITORY
 from tests.support.versions import IS_VLLM_0_35
 
-RELEASE = "0.35.0rc1"
 pytestmark = [
     pytest.mark.each_release,
     pytest.mark.serverless,
@@ -23,32 +19,12 @@ pytestmark = [
 ]
 
 
-@pytest.fixture(scope="module")
-def wheel(tmp_path_factory):
-    """Unpacked and not installed: it pins development builds of the vendor's torch."""
-    folder = tmp_path_factory.mktemp("vllm-ascend")
-    pip = (
-        "-m",
-        "pip",
-        "download",
-        "--no-deps",
-        "--only-binary=:all:",
-        "--dest",
-        folder,
-    )
-    run("python", *pip, f"vllm-ascend=={RELEASE}").check_returncode()
-    with zipfile.ZipFile(next(folder.glob("*.whl"))) as files:
-        files.extractall(folder / "site")
-    return folder / "site"
-
-
 @pytest.fixture
-def holds(wheel, tmp_path, monkeypatch):
+def holds(tmp_path, monkeypatch):
     def holds(*arguments):
         monkeypatch.chdir(tmp_path)  # it writes logs here, and under HOME
         script = Path(__file__).with_name("under_vllm_ascend.py")
-        paths = f"{wheel}:{npu.SITE}:{REPOSITORY}"
-        result = run("python", script, *arguments, PYTHONPATH=paths, HOME=tmp_path)
+        result = run("python", script, *arguments, **guest.environment(), HOME=tmp_path)
         assert result.stdout.count("it holds"), (
             result.stdout[-3000:] + result.stderr[-4000:]
         )
@@ -64,16 +40,6 @@ def awq(checkpoints, tmp_path):
 @pytest.mark.parametrize("check", ["configuration", "its_own_methods_stay", "mixins"])
 def test_it_stays_the_platform(holds, awq, check):
     holds(check, awq[0])
-
-
-def test_an_awq_layer(holds, awq):
-    holds("layer", *awq)
-
-
-def test_a_gguf_layer_and_embedding(holds, tmp_path):
-    files = GgufFiles(tmp_path)
-    path = files.quantized("gemma2", "Q4_K_M")
-    holds("layer", path, files.dequantized("gemma2", path))
 
 
 def test_awq_experts(holds, checkpoints, tmp_path):

@@ -1,50 +1,11 @@
-"""Run as a program, with vllm-ascend's wheel and the simulated NPU on the path.
+"""Run as a program on the simulated machine that has vllm-ascend.
 
 Arguments: the name of a check, and its models.
-What the simulator lacks of the vendor's libraries is a mock, so nothing is served.
 """
 
-import importlib.abc
-import importlib.machinery
 import sys
-from unittest import mock
 
-MOCKED = ("torch_npu.", "fla_npu.", "scipy.")
-
-
-class Mocks(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    def find_spec(self, name, path, target=None):
-        if f"{name}.".startswith(MOCKED):
-            return importlib.machinery.ModuleSpec(name, self, is_package=True)
-
-    def exec_module(self, module):
-        module.__getattr__, module.__version__ = or_mock(None), "9.9"
-
-
-def or_mock(stock):
-    def attribute(name):
-        if name.startswith("__"):
-            raise AttributeError(name)
-        try:
-            return stock(name) if stock else mock.MagicMock(name=name)
-        except AttributeError:
-            return mock.MagicMock(name=name)
-
-    return attribute
-
-
-def prepare_the_machine():
-    sys.modules["triton"] = sys.modules["vllm.cumem_allocator"] = None
-    sys.modules["acl"] = sys.modules["acl.rt"] = mock.MagicMock()
-    sys.meta_path.append(Mocks())
-    import torch
-    import torch_npu
-
-    torch_npu.__getattr__ = or_mock(torch_npu.__getattr__)
-    torch_npu.npu.__getattr__ = or_mock(None)
-    torch_npu.npu.Event, torch_npu.npu.Stream = torch.Event, torch.Stream
-    torch_npu.npu.get_soc_version = lambda: 223  # a 910B3
-    torch.distributed.is_hccl_available = lambda: True
+import tests.support.npu.guest.machine  # noqa: F401
 
 
 def configure(model, **additional):
@@ -131,29 +92,6 @@ def check_mixins(model):
         assert packages(cls) == ["platform_plugins", "vllm_ascend", "vllm"], cls.__mro__
 
 
-def check_layer(model, dequantized):
-    import torch
-    from safetensors.torch import load_file
-    from vllm.config import set_current_vllm_config
-    from vllm.model_executor.model_loader import get_model
-
-    config, _ = start_worker(model)
-    with set_current_vllm_config(config):
-        loaded = get_model(vllm_config=config)
-    name = "model.layers.1.mlp.down_proj"
-    layer = loaded.get_submodule(name)
-    assert type(layer).__module__.startswith("vllm_ascend")
-    assert layer.packed.parts[0].choice.kernel == "ascend"
-    weight = load_file(f"{dequantized}/model.safetensors")[f"{name}.weight"].float()
-    x = torch.randn(3, weight.shape[1]).half()
-    with set_current_vllm_config(config):
-        output = layer(x.to("npu"))[0].cpu().float()
-    expected = x.float() @ weight.T
-    assert (output - expected).norm() < 0.02 * expected.norm()
-    if model.endswith(".gguf"):
-        assert hasattr(loaded.model.embed_tokens, "packed")
-
-
 def check_preflight(model):
     from vllm.config import set_current_vllm_config
     from vllm.v1.worker.gpu import model_runner
@@ -188,10 +126,9 @@ def check_experts(model):
 
 
 if __name__ == "__main__":
-    prepare_the_machine()
     from vllm.model_executor.models import registry
 
-    registry._run_in_subprocess = lambda inspect: inspect()  # which would have no mocks
+    registry._run_in_subprocess = lambda inspect: inspect()  # which has no machine
     check, *arguments = sys.argv[1:]
     globals()[f"check_{check}"](*arguments)
     print("it holds")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.installs import UV, new_environment, run
+from tests.support.installs import UV, from_conda_forge, new_environment, run
 from tests.support.models import random_prompt
 from tests.support.oracle import assert_greedy
 from tests.support.server import REPOSITORY, Server
@@ -28,13 +28,7 @@ def find_python(version, prefix):
     """The machine's own, or else conda-forge's, installed under `prefix`."""
     pyenv = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv"), "versions")
     found = [*pyenv.glob(f"{version}.*/bin/python"), shutil.which(f"python{version}")]
-    if found[0]:
-        return found[0]
-    if not shutil.which("micromamba"):
-        pytest.skip(f"needs Python {version}, or micromamba")
-    create = ("micromamba", "create", "--yes", "--prefix", prefix, f"python={version}")
-    run(*create, "--override-channels", "--channel", "conda-forge", cwd=prefix.parent)
-    return prefix / "bin/python"
+    return found[0] or from_conda_forge(prefix, f"python={version}") / "bin/python"
 
 
 def files_of(folder):

@@ -6,9 +6,10 @@ import pytest
 import torch
 
 from platform_plugins.hardware import find_chip
+from platform_plugins.kernels import tuned
 from platform_plugins.kernels.chips import launch_settings
 from platform_plugins.kernels.quantized.samples import random_weight
-from platform_plugins.kernels.quantized.triton_gemm import TritonGemm
+from platform_plugins.kernels.quantized.triton_gemm import TritonGemm, settings
 from tests.support import ahead_of_time
 from tests.support.ahead_of_time import TARGETS, assert_fits, compiling_for
 
@@ -90,13 +91,47 @@ def test_ragged_experts_lookup_and_float32(architecture):
     assert_fits(compiled, architecture)
 
 
-def test_hopper_leaves_no_dot_running_into_the_next_step(monkeypatch):
-    """The next step's weights would overwrite the registers that it is reading."""
-    monkeypatch.setattr(ahead_of_time, "_describe", lambda kernel, _: kernel.asm["ptx"])
-    weight = random_weight("int4", 256, 1024, seed=0, group_size=128)
-    with compiling_for("sm_90") as listings:
-        TritonGemm(weight, torch.float16)(torch.empty(PREFILL, 1024).half())
-    assert set(re.findall(r"wgmma.wait_group.sync.aligned (\d+)", listings[0])) == {"0"}
+def hoppers_dot_products(monkeypatch, name, token_counts, num_experts=0):
+    """The matrix instructions in the machine code of each kernel that is launched."""
+    monkeypatch.setattr(ahead_of_time, "_describe", lambda kernel, _: kernel)
+    weight = random_weight(name, 256, 1024, seed=0, num_experts=num_experts)
+    gemm = TritonGemm(weight, torch.float16)
+    with compiling_for("sm_90") as compiled:
+        for count in token_counts:
+            x = torch.empty(count, 1024).half()
+            if num_experts:
+                gemm.forward_experts(x, torch.empty(count, dtype=torch.int32))
+            else:
+                gemm(x)
+    matmuls = [kernel for kernel in compiled if kernel.name == "multiply"]
+    assert all(".target sm_90a" in kernel.asm["ptx"] for kernel in matmuls)
+    return [set(re.findall(r"\b(HG?MMA)\.", k.asm["sass"])) for k in matmuls]
+
+
+@pytest.mark.parametrize(
+    ("name", "token_counts", "num_experts"),
+    [
+        ("Q4_K", [PREFILL], 0),
+        pytest.param("Q4_K", [1, 16, 32, 64], 0, marks=pytest.mark.full),
+        pytest.param("Q6_K", [64, PREFILL], 4, marks=pytest.mark.full),
+        pytest.param("F16", [16, PREFILL], 0, marks=pytest.mark.full),
+    ],
+)
+def test_hopper_uses_no_asynchronous_dot(monkeypatch, name, token_counts, num_experts):
+    found = hoppers_dot_products(monkeypatch, name, token_counts, num_experts)
+    assert found == [{"HMMA"}] * len(token_counts)
+
+
+@pytest.mark.full
+def test_left_to_itself_triton_would_use_it(monkeypatch):
+    monkeypatch.setattr(settings, "compiler_options", lambda family: {})
+    assert hoppers_dot_products(monkeypatch, "Q4_K", [PREFILL]) == [{"HGMMA"}]
+
+
+@pytest.mark.full
+def test_nor_does_a_tuned_tile_bring_it_back(monkeypatch):
+    with tuned.trying("sm_90", "gemm/16", {"rows": 128, "num_warps": 8}):
+        assert hoppers_dot_products(monkeypatch, "Q4_0", [16]) == [{"HMMA"}]
 
 
 def test_a_new_token_count_compiles_nothing_new():

@@ -108,6 +108,22 @@ class WrongWhenBusy(PortableGemm):
         return out
 
 
+class ExpertsWrongWhenBusy(PortableGemm):
+    def forward_experts(self, x, expert_ids):
+        out = super().forward_experts(x, expert_ids)
+        if out.numel() > 50_000:
+            out[-1, -64:] *= 8
+        return out
+
+
+def test_the_check_at_load_covers_experts():
+    weight = random_weight("Q4_K", 256, 512, seed=0, num_experts=4)
+    assert check_gemm(ExpertsWrongWhenBusy, weight, torch.float16) is None
+    why = check_layer(ExpertsWrongWhenBusy, weight, torch.float16)
+    assert "64 tokens on a layer of 256 x 512, in expert 3 of 4" in why
+    assert check_layer(PortableGemm, weight, torch.float16) is None
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_a_fault_that_small_samples_miss_shows_on_the_layer(dtype):
     weight = random_weight("Q4_K", 1024, 512, seed=0)

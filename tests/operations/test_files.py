@@ -9,6 +9,7 @@ import subprocess
 import pytest
 import yaml
 
+from platform_plugins import envs
 from platform_plugins.engine.compat import SUPPORTED_VLLM
 from platform_plugins.engine.guarding.metrics import counters
 from tests.support.server import REPOSITORY
@@ -111,6 +112,32 @@ def test_the_alerts_fire_when_they_should():
     assert "SUCCESS" in tool(
         "promtool", "test", "rules", "tests/operations/alerts_test.yml"
     )
+
+
+def test_the_kubernetes_manifest():
+    import kubernetes_validate
+
+    text = (REPOSITORY / "kubernetes/vllm.yaml").read_text()
+    deployment, service, monitor, rule = yaml.safe_load_all(text)
+    release = kubernetes_validate.latest_version()
+    for built_in in (deployment, service):
+        kubernetes_validate.validate(built_in, release, strict=True)
+    template = deployment["spec"]["template"]
+    (container,) = template["spec"]["containers"]
+    container["readinessProbe"]["periodSecond"] = 5
+    with pytest.raises(kubernetes_validate.ValidationError):
+        kubernetes_validate.validate(deployment, release, strict=True)
+
+    labels, (port,) = template["metadata"]["labels"], container["ports"]
+    assert service["spec"]["selector"] == labels
+    assert monitor["spec"]["selector"]["matchLabels"] == labels
+    assert monitor["spec"]["podMetricsEndpoints"] == [{"port": port["name"]}]
+    for kind in ("startup", "readiness", "liveness"):
+        asked = container[f"{kind}Probe"]["httpGet"]
+        assert asked == {"path": "/health", "port": port["name"]}
+    assert {variable["name"] for variable in container["env"]} <= envs.VARIABLES.keys()
+    alerts = yaml.safe_load((REPOSITORY / "monitoring/alerts.yml").read_text())
+    assert rule["spec"] == alerts
 
 
 def test_the_dashboard_shows_every_counter(tmp_path):

@@ -101,9 +101,10 @@ DIFFERENCES = (
     ),
     Difference(
         "float16",
-        "Instinct, Radeon 9060",
+        "Instinct, Radeon 6000 and 9060",
         "`TRITON_ATTN` takes `ROCM_ATTN`'s place",
-        "Its split-KV partials are float16",
+        "It turns a query that overflows into zeros, and its HIP kernel's split-KV "
+        "partials are float16",
         ("mi300x",),
         r"attention\.",
         "ROCM_ATTN$",

@@ -7,6 +7,7 @@ from functools import partial
 from unittest import mock
 
 import torch
+from torch.utils._pytree import tree_leaves
 from vllm.forward_context import get_forward_context
 from vllm.v1.worker.gpu.sample import prompt_logprob
 
@@ -221,9 +222,9 @@ class Faults:
         self._undo.append(patch.stop)
 
     def _paged_caches(self):
-        """Their first blocks: an extensible cache has no memory behind its last."""
-        layers = [x for x in self._attention_layers() if hasattr(x, "impl")]
-        return [layer.kv_cache[:128] for layer in layers]
+        """A GPU's first blocks: an extensible cache has no memory behind its last."""
+        caches = [x.kv_cache for x in self._attention_layers() if hasattr(x, "impl")]
+        return [c[:128] if c.device.type != "npu" else c for c in tree_leaves(caches)]
 
     def _states(self):
         layers = [x for x in self._attention_layers() if hasattr(x, "mamba_type")]

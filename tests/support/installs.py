@@ -7,6 +7,8 @@ import sys
 from importlib import metadata
 from pathlib import Path
 
+import pytest
+
 from tests.support.server import REPOSITORY
 
 UV = Path(sys.executable).with_name("uv")
@@ -33,6 +35,14 @@ def build_releases(folder):
     run(UV, "build", "--python", sys.executable, "--out-dir", folder, cwd=source)
     (wheel,), (sdist,) = folder.glob("*.whl"), folder.glob("*.tar.gz")
     return {"wheel": wheel, "sdist": sdist, "git": f"git+{source.as_uri()}"}
+
+
+def from_conda_forge(prefix, *packages):
+    if not shutil.which("micromamba"):
+        pytest.skip(f"needs {packages[0]}, or micromamba")
+    create = ("micromamba", "create", "--yes", "--prefix", prefix, *packages)
+    run(*create, "--override-channels", "--channel", "conda-forge", cwd=prefix.parent)
+    return prefix
 
 
 def new_environment(home, python):

@@ -78,7 +78,10 @@ def _repair_narrow_floats():
 
     def binary(self, left, right, operation):
         if not _is_emulated(left.dtype):
-            return binary_op(self, left, right, operation)
+            result = binary_op(self, left, right, operation)
+            if result.data.dtype == np.bool_:  # it gives comparisons the operands' type
+                result.dtype = tl.int1
+            return result
         values = operation(_widen(left).data, _widen(right).data)
         if values.dtype == np.bool_:
             return TensorHandle(values, tl.int1)

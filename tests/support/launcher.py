@@ -12,6 +12,7 @@ from functools import cache, partial
 from multiprocessing import forkserver
 from unittest import mock
 
+from tests.support.npu import guest
 from tests.support.quick_start import (
     HEAVY_IMPORTS,
     HEAVY_IMPORTS_ON_A_CARD,
@@ -37,6 +38,8 @@ class ForkedVllm:
                 *imports,
                 *HEAVY_IMPORTS_ON_A_CARD,
             ]
+        if "SIMULATED_GUEST" in machine:
+            imports = [guest.MACHINE, *imports]
         run = partial(_run, arguments, env, log_path, _compiled_cpp().name)
         self._process = start_in_a_fork(run, imports, machine)
         self.pid = self._process.pid
@@ -84,6 +87,8 @@ def _run(arguments, env, log_path, compiled_cpp):
 
     if "SIMULATED_CARD" in env:
         assert "tests.support.cards.machine" in sys.modules, "its import failed"
+    if "SIMULATED_GUEST" in env:
+        assert guest.MACHINE in sys.modules, "its import failed"
     import torch
     from vllm.entrypoints.cli.main import main
     from vllm.utils import system_utils

@@ -122,7 +122,12 @@ def llava(checkpoints, *edits):
     )
     name = "-".join(["llava", *(edit.__name__ for edit in edits)])
     path = checkpoints.save(name, lambda: (model, processor))
-    # Published checkpoints have this level, and vLLM insists on it.
+    add_vision_model_level(path)
+    return path, model, processor
+
+
+def add_vision_model_level(path):
+    """Published checkpoints have that level, and vLLM insists on it."""
     tensors = {
         name.replace(".vision_model", "").replace(
             "_tower.", "_tower.vision_model."
@@ -130,7 +135,6 @@ def llava(checkpoints, *edits):
         for name, t in load_file(path / "model.safetensors").items()
     }
     save_file(tensors, path / "model.safetensors", {"format": "pt"})
-    return path, model, processor
 
 
 def picture(seed):

@@ -36,6 +36,14 @@ class Probe(Faults):
         """Captures, replays and Inductor's kernels so far."""
         return dict(counts)
 
+    def probe_count_live_graphs(self):
+        from tests.support.cards.graphs import alive
+
+        return len(alive)
+
+    def probe_schedules_ahead(self):
+        return self.scheduler_config.async_scheduling
+
     def probe_start_measuring_memory(self):
         """Torch's peak in each step from now on, after that of vLLM's profiling."""
         runner = self.model_runner
@@ -124,6 +132,9 @@ class Probe(Faults):
     def probe_clear_cache(self):
         for cache in self.model_runner.kv_caches:
             cache.zero_()
+
+    def probe_count_values_in_block_0(self):
+        return sum(int(cache[0].count_nonzero()) for cache in self._paged_caches())
 
     def probe_count_poisoned_blocks(self):
         caches = self.model_runner.kv_caches

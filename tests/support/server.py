@@ -19,6 +19,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support import cards, npu
 from tests.support.launcher import ForkedVllm
+from tests.support.npu import guest
 from tests.support.ports import free_port
 
 REPOSITORY = Path(__file__).parents[2]
@@ -82,7 +83,9 @@ class Server:
             self._command = [command]
             self._env |= {"PYTHONPATH": "", "PYTHONDONTWRITEBYTECODE": ""}
         self._machine = npu.ENVIRONMENT if card == npu.CARD else {}
-        if cards.REAL and card in (None, cards.REAL):
+        if card == guest.CARD:
+            self._machine = guest.environment()
+        elif cards.REAL and card in (None, cards.REAL):
             self._command = [sys.executable, "-m", "vllm.entrypoints.cli.main"]
             if "PYTEST_XDIST_WORKER" in os.environ:
                 self._arguments[2:2] = cards.SHARING

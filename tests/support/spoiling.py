@@ -7,6 +7,7 @@ import re
 from collections import Counter
 
 import torch
+from torch.utils._pytree import tree_leaves
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from tests.support.probe import Probe
@@ -40,7 +41,8 @@ class _Victim:
             blocks = [block for block in blocks if block]
             for name in group.layer_names:
                 if not hasattr(layers[name], "mamba_type"):
-                    self._spoil_keys(name, layers[name].kv_cache, blocks)
+                    for plane in tree_leaves(layers[name].kv_cache):
+                        self._spoil_keys(name, plane, blocks)
                 elif self.kind == "state":
                     state = layers[name].kv_cache[1]
                     state[blocks] = _noise(state[blocks])

@@ -108,3 +108,12 @@ def test_a_reduction_that_the_hardware_lacks_is_an_error():
     hardware = replace(current_platform.hardware(), fp32_reductions=("gemm",))
     with pytest.raises(OptionError, match="state cannot be honoured on cpu"):
         resolve_reductions(Options(fp32_reduce="state"), hardware, set())
+
+
+def test_the_environment_gives_the_guards_mode_where_no_option_does(monkeypatch):
+    monkeypatch.setenv("VLLM_PLATFORM_GUARDS", "Observe")
+    assert read_options(None).guards == read_options({}).guards == "observe"
+    assert read_options({"platform_plugins": {"guards": "on"}}).guards == "on"
+    monkeypatch.setenv("VLLM_PLATFORM_GUARDS", "obsreve")
+    with pytest.raises(OptionError, match=r"VLLM_PLATFORM_GUARDS .* 'observe'"):
+        read_options({})

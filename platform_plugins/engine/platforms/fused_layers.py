@@ -84,6 +84,15 @@ class FusedRotaryEmbedding(RotaryEmbedding):
         ):
             log_choice("rotary embeddings", "plain torch", why)
             return self.forward_native(positions, query, key)
+        return self.rotate(positions, query, key, table)
+
+    def rotate(
+        self,
+        positions: torch.Tensor,
+        query: torch.Tensor,
+        key: torch.Tensor | None,
+        table: torch.Tensor,
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
         interleaved = not self.is_neox_style
         cos, sin = spread_angles(table.index_select(0, positions), interleaved)
 
@@ -98,6 +107,7 @@ def replace_layers(
     kernels: FusedKernels,
     prefix: str,
     *mixins: type,
+    rotary: type[FusedRotaryEmbedding] = FusedRotaryEmbedding,
     rotation: type[FusedRotation] = FusedRotation,
 ) -> None:
     """Call it once, before the model is built. `prefix` begins each class's name."""
@@ -109,13 +119,12 @@ def replace_layers(
         ours.name = stock.name
         return ours
 
-    for fused in (
-        FusedRMSNorm,
-        FusedGemmaRMSNorm,
-        FusedSiluAndMul,
-        FusedRotaryEmbedding,
+    for stock, fused in (
+        (RMSNorm, FusedRMSNorm),
+        (GemmaRMSNorm, FusedGemmaRMSNorm),
+        (SiluAndMul, FusedSiluAndMul),
+        (RotaryEmbedding, rotary),
     ):
-        (stock,) = fused.__bases__
         ours = register(
             stock, *mixins, fused, kernels=kernels, forward_cpu=fused.forward_oot
         )

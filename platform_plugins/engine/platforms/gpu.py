@@ -109,6 +109,17 @@ class GpuPlatform(PluginPlatform):
         return scan_rows
 
     @classmethod
+    def cannot_serve(cls, backend: str, layer: Any, model: Any) -> str | None:
+        """Why a backend that accepts an AttentionSelectorConfig would then refuse the
+        model, or compute something else."""
+        return None
+
+    @classmethod
+    def hides_overflow(cls, backend: str) -> bool:
+        """Whether a query that has overflowed gives finite values, which nothing flags."""
+        return False
+
+    @classmethod
     def get_attn_backend_cls(
         cls,
         selected_backend: Any,
@@ -118,25 +129,41 @@ class GpuPlatform(PluginPlatform):
         from vllm.config import get_current_vllm_config_or_none
 
         from platform_plugins.attention.registry import (
+            any_suits,
             choose_among_registered,
             note_layer,
         )
 
         note_layer(attn_selector_config)
         layer, config = attn_selector_config, get_current_vllm_config_or_none()
-        path = super().get_attn_backend_cls(selected_backend, layer, num_heads)
-        name = resolve_obj_by_qualname(path).get_name()
         ours = [kernel.name for kernel in cls.hardware().attention_backends]
+        try:
+            path = super().get_attn_backend_cls(selected_backend, layer, num_heads)
+        except ValueError:
+            if selected_backend is not None or not any_suits(ours, layer):
+                raise
+            return choose_among_registered(ours, layer, "none of vLLM's takes it")
+        name = resolve_obj_by_qualname(path).get_name()
+        model = config.model_config if config is not None else None
+        if why_wrong := model and cls.cannot_serve(name, layer, model):
+            others = [*cls._replacements(config, layer, num_heads), *ours]
+            others = [other for other in others if other != name]
+            if selected_backend is None and any_suits(others, layer):
+                return choose_among_registered(others, layer, why_wrong)
+            logger.warning("%s.", why_wrong)
         largest = cls.chip().stock_head_size or layer.head_size
         if name == "TRITON_ATTN" and layer.head_size > largest:
             why = f"{name} does not fit this chip's shared memory"
             job = f"attention with heads over {largest}"
             return choose_among_registered([*ours, name], layer, why, job)
         in_fp32 = cls.sums_in_fp32(name)
-        if not in_fp32 and config is not None and config.model_config is not None:
+        hides = cls.hides_overflow(name)
+        if model is not None and (hides or not in_fp32):
             reductions = cls.reductions(config)
             why = f"{name} is not known to keep its sums in fp32"
-            if "attention" in reductions.asked:
+            if in_fp32:
+                why = f"{name} would hide an overflow"
+            elif "attention" in reductions.asked:
                 if selected_backend is not None:
                     raise ValueError(
                         "--fp32-reduce attention contradicts --attention-backend: "
@@ -146,7 +173,7 @@ class GpuPlatform(PluginPlatform):
                     cls.safe_attention(), layer, why, "--fp32-reduce attention"
                 )
             may_replace = "attention" in reductions and selected_backend is None
-            if may_replace and in_fp32 is False:
+            if may_replace and (hides or in_fp32 is False):
                 others = cls._replacements(config, layer, num_heads)
                 if others:
                     return choose_among_registered(others, layer, why)
@@ -175,4 +202,4 @@ class GpuPlatform(PluginPlatform):
         # Each is a tuple, whose fields differ between CUDA and ROCm.
         names = {item.name for row in valid for item in row if isinstance(item, Enum)}
         safe = [name for name in cls.stock_fp32_attention if cls.sums_in_fp32(name)]
-        return [name for name in safe if name in names]
+        return [name for name in safe if name in names and not cls.hides_overflow(name)]

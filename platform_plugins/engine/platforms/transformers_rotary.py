@@ -55,6 +55,9 @@ class FusedRotation:
             return self.stock(q, k, cos, sin, unsqueeze_dim)
         return self.rotate(q, k, cos, sin)
 
+    def adopt(self, layer: Any) -> None:
+        """Meets each layer that makes angles for it."""
+
     def rotate(
         self, q: torch.Tensor, k: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor
     ) -> Pair:
@@ -98,6 +101,7 @@ def fuse_rotary(
             rotation = fused(rotation)
             setattr(file, _FUNCTION, rotation)
         rotation.amplitude = max(rotation.amplitude, *amplitudes)
+        rotation.adopt(layer)
 
 
 def _rotates_halves(function: Any) -> bool:

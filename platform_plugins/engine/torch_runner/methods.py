@@ -14,6 +14,7 @@ from vllm.v1.worker.gpu.block_table import BlockTables
 from vllm.v1.worker.gpu.buffer_utils import FusedStagedWriter, StagedWriteTensor
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.mm.rope import RopeState
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.model_states.prompt_embeds import PromptEmbedsState
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu.spec_decode.ngram.speculator import NgramGPUSpeculator
@@ -23,7 +24,11 @@ from vllm.v1.worker.utils import AttentionGroup, KVBlockZeroer
 from platform_plugins.engine.compat import held_prompt_embeds
 from platform_plugins.kernels.pools import zero_blocks
 from platform_plugins.kernels.runner import block_tables, speculation
-from platform_plugins.kernels.runner.host import batch_is_greedy, upper_bound
+from platform_plugins.kernels.runner.host import (
+    batch_is_greedy,
+    batch_only_decodes,
+    upper_bound,
+)
 from platform_plugins.kernels.runner.indexing import arange, locate, read_rows
 from platform_plugins.kernels.upload import upload
 
@@ -77,7 +82,8 @@ def _compute_slot_mappings(
     out: Tensor | None = None,
 ) -> Tensor:
     slot_mappings: Tensor = self.slot_mappings if out is None else out
-    slot_mappings.fill_(block_tables.PAD_SLOT_ID)
+    if not (batch_only_decodes.get() and all(self._slot_mapping_enabled)):
+        slot_mappings.fill_(block_tables.PAD_SLOT_ID)
     positions = positions[:num_tokens_padded]
     num_tokens = positions.shape[0]
     requests = block_tables.token_requests(idx_mapping, query_start_loc, num_tokens)
@@ -226,6 +232,40 @@ def _noting_greedy_batches(stock: Callable[..., Any]) -> Callable[..., Any]:
     return sample
 
 
+def _preparing_inputs(stock: Callable[..., Any]) -> Callable[..., Any]:
+    def prepare_inputs(
+        self: GPUModelRunner,
+        scheduler_output: Any,
+        batch_req_state: Any,
+        batch_desc: Any,
+        num_active_loras: int,
+    ) -> InputBatch:
+        batch = batch_req_state
+        computed = self.req_states.num_computed_tokens_np[batch.idx_mapping_np]
+        self.only_decodes = (
+            not (batch.has_prefill or self.speculative_config or self.use_pp)
+            and batch.num_tokens == len(batch.req_ids) >= batch_desc.num_tokens
+            and computed.max() + 1 < self.max_model_len
+        )
+        arguments = scheduler_output, batch, batch_desc, num_active_loras
+        return _knowing_the_batch(stock)(self, *arguments)
+
+    return prepare_inputs
+
+
+def _knowing_the_batch(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """For the runner's methods that go on with the batch of `prepare_inputs`."""
+
+    def method(self: GPUModelRunner, *args: Any, **kwargs: Any) -> Any:
+        token = batch_only_decodes.set(getattr(self, "only_decodes", False))
+        try:
+            return stock(self, *args, **kwargs)
+        finally:
+            batch_only_decodes.reset(token)
+
+    return method
+
+
 METHODS: dict[tuple[type, str], Callable[..., Any]] = {
     (FusedStagedWriter, "apply"): _apply_fused_writes,
     (BlockTables, "gather_block_tables"): _gather_block_tables,
@@ -235,6 +275,13 @@ METHODS: dict[tuple[type, str], Callable[..., Any]] = {
     (RopeState, "prepare_positions"): _prepare_rope_positions,
     (PromptEmbedsState, "apply"): _apply_prompt_embeds,
     (NgramGPUSpeculator, "propose"): _propose_ngrams,
+    (GPUModelRunner, "prepare_inputs"): _preparing_inputs(
+        GPUModelRunner.prepare_inputs
+    ),
+    **{
+        (GPUModelRunner, name): _knowing_the_batch(getattr(GPUModelRunner, name))
+        for name in ("prepare_attn", "sample", "postprocess_sampled")
+    },
     (Sampler, "__call__"): _noting_greedy_batches(Sampler.__call__),
     (RejectionSampler, "__call__"): _noting_greedy_batches(RejectionSampler.__call__),
 }

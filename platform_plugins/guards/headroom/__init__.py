@@ -4,8 +4,9 @@ from platform_plugins.guards.base import Guard, Metric
 
 RESCALED = Metric(
     "vllm:guard_headroom_rescales",
-    "Sites that headroom rescaled, at load or to cure a request.",
-    ("calibration", "request"),
+    "Sites that headroom rescaled, at load or to cure a request, and the times that "
+    "it turned to float32 for an encoder.",
+    ("calibration", "request", "encoder"),
 )
 GUARD = Guard(
     "headroom",

@@ -65,15 +65,31 @@ def may_move_cache(vllm_config: VllmConfig) -> bool:
     )
 
 
-def barred_sites(vllm_config: VllmConfig, structure: Structure) -> dict[str, str]:
+def why_encoders_stay(vllm_config: VllmConfig) -> str | None:
+    """Why they cannot run in float32, if they cannot."""
+    lora, model = vllm_config.lora_config, vllm_config.model_config
+    if lora is not None and lora.enable_tower_connector_lora:
+        return "LoRA adapters add to its layers"
+    is_split = vllm_config.parallel_config.tensor_parallel_size > 1
+    if is_split and model.get_multimodal_config().mm_encoder_tp_mode == "data":
+        return "--mm-encoder-tp-mode data gathers its results in float16"
+    return None
+
+
+def barred_sites(
+    vllm_config: VllmConfig, structure: Structure, module: Any
+) -> dict[str, str]:
     """Those that must stay as they are, each with the reason."""
     barred = {}
     speculation = vllm_config.speculative_config
     if speculation is not None and speculation.uses_target_hidden_states:
         barred[STREAM] = "the draft model reads it"
     model = vllm_config.model_config
-    if model.supports_multimodal_inputs and _has_deepstack(model.hf_config.to_dict()):
-        barred[STREAM] = "image features join it between the layers"
+    joins = model.supports_multimodal_inputs and _has_deepstack(
+        model.hf_config.to_dict()
+    )
+    if joins and not hasattr(module, "_set_deepstack_input_embeds"):
+        barred[STREAM] = "image features join it in a way that headroom does not know"
     # That offloader overwrites a layer's tensors before each use.
     is_prefetched = vllm_config.offload_config.prefetch.offload_group_size
     for layer, role in structure.items():

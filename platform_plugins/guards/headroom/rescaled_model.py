@@ -15,12 +15,19 @@ from platform_plugins.guards.headroom import (
     obstacles,
     planning,
 )
+from platform_plugins.guards.headroom.head import HeadRescaler
 from platform_plugins.guards.headroom.rescaling import LinearRescaler, rescalers
 from platform_plugins.guards.headroom.structure import read_structure
 from platform_plugins.guards.shared.held_model import HeldModel
-from platform_plugins.guards.shared.peaks import Peak, first_bad, merge, profile
+from platform_plugins.guards.shared.peaks import (
+    Peak,
+    first_bad,
+    head_peak,
+    merge,
+    profile,
+)
 from platform_plugins.guards.shared.ranks import gather
-from platform_plugins.guards.shared.sites import STREAM, Plan
+from platform_plugins.guards.shared.sites import LOGITS, STREAM, Plan
 from platform_plugins.guards.shared.tracing import Call
 from platform_plugins.guards.shared.widener import NoHeadroom
 from platform_plugins.log import get_logger
@@ -64,9 +71,13 @@ class RescaledModel:
             self.structure = read_structure(
                 calls, model.hidden_size, model.is_last_stage, move_cache
             )
-        barred = gather(obstacles.barred_sites(config, self.structure))
-        self._barred = dict(ChainMap(*(ranks[0] for ranks in barred)))
+        head = HeadRescaler(model.module)
+        barred = obstacles.barred_sites(config, self.structure, model.module)
+        if head.obstacle:
+            barred[LOGITS] = head.obstacle
+        self._barred = dict(ChainMap(*(ranks[0] for ranks in gather(barred))))
         self._rescalers = rescalers(self.structure, model.module, model.is_first_stage)
+        self._rescalers.append(head)
         self._linears = [r for r in self._rescalers if isinstance(r, LinearRescaler)]
         self._unscaled = self._summarize(calls, hidden_states)
 
@@ -121,7 +132,8 @@ class RescaledModel:
 
     def _sites(self) -> set[str]:
         roles = self.structure.values()
-        return {v.site for r in roles for v in (*r.inputs, *r.outputs) if v.site}
+        values = [value for role in roles for value in (*role.inputs, *role.outputs)]
+        return {LOGITS, *(value.site for value in values if value.site)}
 
     def moves_cache(self, site: str) -> bool:
         """Whether cached keys or values depend on the site's factor."""
@@ -166,7 +178,11 @@ class RescaledModel:
 
     def _summarize(self, calls: list[Call], hidden_states: Any) -> Run:
         peaks, rows = profile(calls, self.structure, self.plan)
-        on_host = None if hidden_states is None else hidden_states.float().cpu()
+        on_host = None
+        if hidden_states is not None:
+            on_host = hidden_states.float().cpu()
+            if LOGITS not in self._barred:
+                peaks.append(head_peak(self._model.top_logit(hidden_states)))
         return Run(merge(gather(peaks)), rows, on_host)
 
 

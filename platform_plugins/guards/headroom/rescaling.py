@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 import torch
+from vllm.config.utils import getattr_iter
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
 
 from platform_plugins.guards.shared.sites import STREAM, Plan, Role, Structure
@@ -32,6 +33,8 @@ def rescalers(
             found.append(kind(role))
     if starts_model:
         found.append(StreamEntry(structure, model))
+    if hasattr(model, "_set_deepstack_input_embeds"):
+        found.append(JoiningFeatures(model))
     return found
 
 
@@ -220,6 +223,34 @@ class StreamEntry(Rescaler):
         scaled = mix_into(self._block, _ScaledBlock)
         scaled.headroom_before, scaled.headroom_argument = 2.0**-shift, self._argument
         return shift
+
+
+class JoiningFeatures(Rescaler):
+    """Scales the image features that are added to the stream between its blocks.
+
+    It does so in their buffer, which compiled code and graphs only read.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._factor = 1.0
+
+    def apply(self, plan: Plan) -> object:
+        self._factor = 2.0 ** -plan.get(STREAM, 0)
+        vars(self._model).pop("_set_deepstack_input_embeds", None)
+        if self._factor != 1:
+            self._model._set_deepstack_input_embeds = self._set
+        return None
+
+    def _set(self, *args: Any, **kwargs: Any) -> Any:
+        model = self._model
+        result = type(model)._set_deepstack_input_embeds(model, *args, **kwargs)
+        # vLLM's own models have the first name, and Transformers' backend the second.
+        names = ("deepstack_input_embeds_num_tokens", "deepstack_num_tokens")
+        if num_tokens := getattr_iter(model, names, 0):
+            for level in model.deepstack_input_embeds:
+                level[..., :num_tokens, :] *= self._factor
+        return result
 
 
 _RESCALERS: dict[Kind, Any] = {

@@ -10,13 +10,15 @@ import json
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from platform_plugins.guards.base import WorkerPart
 from platform_plugins.guards.headroom import RESCALED, calibration, float8_cache
-from platform_plugins.guards.headroom.obstacles import why_skipped
+from platform_plugins.guards.headroom.encoders import WidenedEncoderRunner
+from platform_plugins.guards.headroom.obstacles import why_encoders_stay, why_skipped
 from platform_plugins.guards.headroom.rescaled_model import RescaledModel
 from platform_plugins.guards.shared.held_model import HeldModel
 from platform_plugins.guards.shared.peaks import Peak
@@ -24,6 +26,7 @@ from platform_plugins.guards.shared.ranks import gather
 from platform_plugins.guards.shared.sites import Plan, Structure, widest
 from platform_plugins.guards.shared.widener import NoHeadroom, Widener
 from platform_plugins.log import get_logger
+from platform_plugins.mixing import mix_into, unmix
 from platform_plugins.refusals import Refusal
 
 if TYPE_CHECKING:
@@ -66,6 +69,8 @@ class HeadroomWorker(WorkerPart, Widener):
             self.obstacle = why_skipped(self.config)
             if not self.obstacle:
                 self._plan_at_load()
+            if not self.obstacle and self._encoder_runner:
+                self._watch_encoders()
         if self.config.cache_config.cache_dtype in float8_cache.CACHE_DTYPES:
             self._scale_cache()
         self._model.step_cache.build_for(self._constants())
@@ -75,9 +80,27 @@ class HeadroomWorker(WorkerPart, Widener):
         """The plan stays in effect, since it changes no result."""
         if self.is_model_half_changed:
             raise Refusal("Headroom has failed while the model is half changed.")
+        if self._encoder_runner:
+            unmix(self._encoder_runner, WidenedEncoderRunner)
         if self.plan:
             for _ in self.fold_and_recompile():
                 pass
+
+    @property
+    def _encoder_runner(self) -> Any:
+        return getattr(
+            getattr(self.runner, "model_state", None), "encoder_runner", None
+        )
+
+    def _watch_encoders(self) -> None:
+        runner = mix_into(self._encoder_runner, WidenedEncoderRunner)
+        runner.held_model = self._model
+        runner.count_cure = partial(self.dispatcher.count, RESCALED, "encoder")
+        runner.why_not_widened = (
+            why_encoders_stay(self.config)
+            if self.options.enforcing
+            else "the guards only observe"
+        )
 
     def _scale_cache(self) -> None:
         if why := why_skipped(self.config):

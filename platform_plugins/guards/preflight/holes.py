@@ -108,7 +108,7 @@ def _tears_a_row(rows: torch.Tensor, start: int, end: int) -> bool:
     width = rows.shape[1]
     first, last = start // width, (end - 1) // width
     above = rows[max(first - _NEIGHBOURS, 0) : first]
-    alive = torch.cat([above, rows[last + 1 : last + 1 + _NEIGHBOURS]]).any(2)
+    alive = torch.cat([above, rows[last + 1 : last + 1 + _NEIGHBOURS]]).any(2).bool()
     alive = alive[alive.any(1)]
     if len(alive) < _NEIGHBOURS // 2:
         return False

@@ -49,6 +49,8 @@ class Diagnose:
     """Make a widened model fast again."""
     narrow_to: Plan | None
     """Undo every widening but these."""
+    infinite_logits: frozenset[str] = frozenset()
+    """The requests whose flags an overflow in the head would explain."""
 
 
 @dataclass
@@ -128,7 +130,12 @@ class RecoveryScheduler(SchedulerPart):
             request_id: not isinstance(request, OwnRequest) or request.may_widen
             for request_id, (request, _) in self._undiagnosed.items()
         }
-        orders.put(Diagnose(may_widen, recompile, self._narrow_to))
+        infinite_logits = frozenset(
+            request_id
+            for request_id, (_, fault) in self._undiagnosed.items()
+            if fault.may_be_infinite
+        )
+        orders.put(Diagnose(may_widen, recompile, self._narrow_to, infinite_logits))
         self._narrow_to = None
         if recompile:
             self._widenings.keep_all()

@@ -20,11 +20,12 @@ from platform_plugins.guards.shared.peaks import (
     Peak,
     collapse,
     first_bad,
+    head_peak,
     merge,
     profile,
 )
 from platform_plugins.guards.shared.ranks import gather
-from platform_plugins.guards.shared.sites import Plan
+from platform_plugins.guards.shared.sites import LOGITS, Plan
 from platform_plugins.guards.shared.tracing import record
 from platform_plugins.guards.shared.widener import NoHeadroom, Widener
 
@@ -39,6 +40,7 @@ class _Finding:
     peaks: list[Peak]
     collapse: Peak | None
     plan: Plan
+    has_bad_features: bool
 
 
 class RecoveryWorker(WorkerPart):
@@ -79,7 +81,9 @@ class RecoveryWorker(WorkerPart):
                 peaks, _ = profile(calls, structure, self._plan, rows)
                 zero = collapse(calls, rows)
                 if zero or first_bad(peaks):
-                    self._findings[request_id] = _Finding(peaks, zero, self._plan)
+                    self._findings[request_id] = _Finding(
+                        peaks, zero, self._plan, self._has_bad_features(request_id)
+                    )
 
     def add_findings(self, orders: Messages, findings: Messages) -> None:
         if (asked := orders.read(Diagnose)) is None:
@@ -87,8 +91,8 @@ class RecoveryWorker(WorkerPart):
         findings.put(report := Report())
         if self._widener and asked.narrow_to is not None:
             report.outdates_cache = self._widener.narrow(asked.narrow_to)
-        for request_id, may_widen in asked.may_widen.items():
-            report.diagnoses[request_id] = self._diagnose(request_id, may_widen, report)
+        for request_id in asked.may_widen:
+            report.diagnoses[request_id] = self._diagnose(request_id, asked, report)
         if asked.recompile:
             self._go_on_recompiling()
         report.is_recompiling = self._recompilation is not None
@@ -102,7 +106,8 @@ class RecoveryWorker(WorkerPart):
         except StopIteration:
             self._recompilation = None
 
-    def _diagnose(self, request_id: str, may_widen: bool, report: Report) -> Diagnosis:
+    def _diagnose(self, request_id: str, asked: Diagnose, report: Report) -> Diagnosis:
+        may_widen = asked.may_widen[request_id]
         stages = gather(self._findings.pop(request_id, None))
         found = [list(filter(None, ranks)) for ranks in stages]
         findings = [finding for ranks in found for finding in ranks]
@@ -110,7 +115,14 @@ class RecoveryWorker(WorkerPart):
         bad = bad or next((f.collapse for f in findings if f.collapse), None)
         in_float16 = self._model.dtype == torch.float16
         if bad is None:
+            if in_float16 and may_widen and request_id in asked.infinite_logits:
+                return self._widen_head()
             return Diagnosis(advice.for_head(self.config), is_overflow=in_float16)
+        if any(finding.has_bad_features for finding in findings):
+            where = "in the encoder's features of an image, a video or a sound"
+            return Diagnosis(
+                advice.for_encoder(self.config), where, None, {}, in_float16
+            )
         value = f"{bad.value:.3g}" if bad.value else "a collapse to zero"
         diagnosis = partial(Diagnosis, where=f"{value} in {bad}", kernel=bad.kernel)
         if math.isfinite(bad.value):
@@ -131,6 +143,25 @@ class RecoveryWorker(WorkerPart):
             except NoHeadroom as why:
                 return diagnosis(advice.for_overflow(self.config, str(why)))
         return diagnosis("", widening={site: self._plan[site]})
+
+    def _widen_head(self) -> Diagnosis:
+        why = None
+        if self._widener is not None and LOGITS not in self._plan:
+            try:
+                self._widener.widen(head_peak(math.inf))
+            except NoHeadroom as error:
+                why = str(error)
+            else:
+                widening = {LOGITS: self._plan[LOGITS]}
+                return Diagnosis("", widening=widening, is_overflow=True)
+        return Diagnosis(advice.for_head(self.config, why), is_overflow=True)
+
+    def _has_bad_features(self, request_id: str) -> bool:
+        if (cache := self.runner.encoder_cache) is None:
+            return False
+        names = (item.identifier for item in cache.mm_features.get(request_id, ()))
+        held = filter(lambda x: x is not None, map(cache.encoder_outputs.get, names))
+        return not all(features.isfinite().all() for features in held)
 
     @property
     def _widener(self) -> Widener | None:

@@ -64,7 +64,10 @@ class SentinelWorker(WorkerPart):
         if self.runner.kv_block_zeroer is None:
             try:
                 self.runner._init_kv_zero_meta()
+                # A host may launch it too, once it exists. Block 0 holds nothing.
+                self.runner.kv_block_zeroer.zero_block_ids([0])
             except Exception:
+                self.runner.kv_block_zeroer = None
                 logger.exception(
                     "The sentinel cannot zero the blocks of this KV cache."
                 )

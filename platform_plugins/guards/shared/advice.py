@@ -26,8 +26,18 @@ def for_overflow(config: VllmConfig, why_no_headroom: str | None = None) -> str:
     cures += _fp32_sums(config, "attention", "gemm", "allreduce")
     if not options_of(config).headroom:
         cures, why_no_headroom = ["remove --no-headroom", *cures], None
-    why = f" Headroom cannot help: {why_no_headroom}." if why_no_headroom else ""
-    return _sentence("That is an overflow of float16", cures) + why
+    return _sentence("That is an overflow of float16", cures) + _headrooms_limit(
+        why_no_headroom
+    )
+
+
+def for_encoder(config: VllmConfig) -> str:
+    if config.model_config.dtype != torch.float16:
+        return DAMAGED_WEIGHTS
+    cures = [f"serve with --dtype {name}" for name in _wider_dtypes(config)[:1]]
+    if not options_of(config).headroom:
+        cures.insert(0, "remove --no-headroom")
+    return _sentence("The usual cause is an overflow of float16", cures)
 
 
 def for_kernel(config: VllmConfig) -> str:
@@ -38,14 +48,14 @@ def for_kernel(config: VllmConfig) -> str:
     )
 
 
-def for_head(config: VllmConfig) -> str:
+def for_head(config: VllmConfig, why_no_headroom: str | None = None) -> str:
     cures = []
     if config.model_config.dtype == torch.float16:
         cures = _fp32_sums(config, "logits")
     return _sentence(
         "Every layer's result was sound, so the fault is in the output head",
         [*cures, "check the head's weights"],
-    )
+    ) + _headrooms_limit(why_no_headroom)
 
 
 def untraced(config: VllmConfig) -> str:
@@ -62,6 +72,10 @@ def untraced(config: VllmConfig) -> str:
 
 def _sentence(cause: str, cures: list[str]) -> str:
     return f"{cause}: {', or '.join(cures)}." if cures else f"{cause}."
+
+
+def _headrooms_limit(why_no_headroom: str | None) -> str:
+    return f" Headroom cannot help: {why_no_headroom}." if why_no_headroom else ""
 
 
 def usable_dtypes(config: VllmConfig) -> set[torch.dtype]:

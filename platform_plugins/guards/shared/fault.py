@@ -54,8 +54,8 @@ class Diagnosis:
     def __str__(self) -> str:
         if self.where is None:
             return self.advice
-        found = f"The first bad value was {self.where} (kernel {self.kernel})."
-        return f"{found} {self.advice}".rstrip()
+        kernel = f" (kernel {self.kernel})" if self.kernel else ""
+        return f"The first bad value was {self.where}{kernel}. {self.advice}".rstrip()
 
 
 @dataclass(frozen=True)
@@ -79,6 +79,12 @@ class Fault:
     def cause(self) -> str:
         """The label of its counters."""
         return self.state.name.lower() if self.model_at_fault else "parameters"
+
+    @property
+    def may_be_infinite(self) -> bool:
+        # An infinite logit makes a prompt's logprobs NaN.
+        is_hidden = self.in_prompt and self.state is RowState.NAN
+        return is_hidden or self.state in (RowState.INF, RowState.ALL_MASKED)
 
     def explain(self, request: Request, config: VllmConfig) -> str:
         """The error message. It names parameters but never quotes their values."""

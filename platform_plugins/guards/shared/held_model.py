@@ -23,6 +23,7 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from platform_plugins.guards.shared.ranks import gather_in
 from platform_plugins.guards.shared.step_cache import StepCache
 from platform_plugins.guards.shared.tracing import Layer, find_layers
+from platform_plugins.kernels.maxima import row_maxima
 from platform_plugins.mixing import replaced
 
 # The largest activations come at the first token and at delimiters. Whatever this
@@ -52,11 +53,21 @@ class HeldModel:
     @cached_property
     def layers(self) -> Sequence[Layer]:
         attention = self._runner.compilation_config.static_forward_context
-        language = language_model(self.module)
-        # An encoder's rows are not tokens.
-        encoders = set(self.module.modules()) - set(language.modules())
+        encoders = set(self.encoders)  # whose rows are not tokens
         found = find_layers(self.module, attention)
         return [layer for layer in found if layer.module not in encoders]
+
+    @cached_property
+    def encoders(self) -> Sequence[torch.nn.Module]:
+        """Every module that is not part of the language model."""
+        language = language_model(self.module)
+        # In Transformers' backend that is a view, with all of the model's children.
+        inner = getattr(language, "model", None)
+        reading = {*language.modules()}
+        if language is not self.module and {*self.module.children()} <= reading:
+            heads = [m for m in self.module.children() if m is not self.module.model]
+            reading = {m for part in (inner, *heads) if part for m in part.modules()}
+        return [m for m in self.module.modules() if m not in reading]
 
     @cached_property
     def calibration_tokens(self) -> list[int]:
@@ -100,6 +111,14 @@ class HeldModel:
         if not self.is_last_stage:
             return None
         return output[0] if isinstance(output, tuple) else output
+
+    @torch.inference_mode()
+    def top_logit(self, hidden_states: torch.Tensor) -> float:
+        """Its magnitude, for the last token. The others may well be -inf."""
+        if self._runner.is_pooling_model:
+            return 0.0
+        logits = self.module.compute_logits(hidden_states[-1:])
+        return 0.0 if logits is None else abs(float(row_maxima(logits)))
 
     @torch.inference_mode()
     def _run(self, tokens: Sequence[int], received: Any) -> Any:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from platform_plugins.guards.shared.sites import Plan, Role, Structure, Value
+from platform_plugins.guards.shared.sites import LOGITS, Plan, Role, Structure, Value
 from platform_plugins.guards.shared.tracing import TOO_LARGE, Call, Kind
 
 
@@ -23,6 +23,10 @@ class Peak:
 
     def __str__(self) -> str:
         return f"the {self.place} of {self.layer}"
+
+
+def head_peak(value: float) -> Peak:
+    return Peak("the output head", "", "output", value, LOGITS)
 
 
 def profile(

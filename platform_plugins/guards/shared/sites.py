@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from platform_plugins.guards.shared.tracing import Call, Layer
 
-STREAM = "stream"
+STREAM, LOGITS = "stream", "logits"
 
 Plan = Mapping[str, int]
 """For each site, how many times its values are halved."""

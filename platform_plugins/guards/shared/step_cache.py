@@ -19,6 +19,7 @@ from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from platform_plugins.envs import key_compiled_code
+from platform_plugins.host import host
 from platform_plugins.log import get_logger
 from platform_plugins.mixing import replaced
 
@@ -105,6 +106,7 @@ class StepCache:
             kind.clear_all_graphs()
             for wrapper in kind._all_instances:
                 wrapper.graph_pool = pool
+        host().release_graphs(pool)
         gc.collect()
         torch.accelerator.empty_cache()
 

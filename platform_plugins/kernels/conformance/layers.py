@@ -89,14 +89,16 @@ def _swiglu(
     return bench.verify(launch, gate * gate.sigmoid() * up)
 
 
-def _rotary(
+def rotary(
     bench: Bench,
     *,
     shape: tuple[int, int, int] = (5, 8, 128),
     rotary_dim: int | None = None,
     interleaved: bool = False,
     nan: bool = False,
+    rotate: Callable[..., torch.Tensor] | None = None,
 ) -> Verified:
+    """`rotate` takes x, a table with a row for each token, and `interleaved`."""
     x, half = bench.draw(*shape), (rotary_dim or shape[2]) // 2
     if nan:
         x[1, 0, 3] = torch.nan
@@ -108,9 +110,15 @@ def _rotary(
     turned = torch.complex(x[..., first], x[..., second]) * turns
     expected = x.clone()
     expected[..., first], expected[..., second] = turned.real, turned.imag
-    cos, sin = spread_angles(bench.send(table), interleaved)
-    launch = partial(bench.kernels.rotate, bench.send(x), cos, sin, interleaved)
+    rotate = rotate or partial(_rotate_by_table, bench.kernels)
+    launch = partial(rotate, bench.send(x), bench.send(table), interleaved)
     return bench.verify(launch, expected)
+
+
+def _rotate_by_table(
+    kernels: FusedKernels, x: torch.Tensor, table: torch.Tensor, interleaved: bool
+) -> torch.Tensor:
+    return kernels.rotate(x, *spread_angles(table, interleaved), interleaved)
 
 
 _NORMS: dict[str, dict] = {
@@ -129,14 +137,14 @@ CASES: dict[str, Callable[[Bench], Verified]] = {
     "swiglu, ragged": partial(_swiglu, width=37),
     "swiglu near 65504": partial(_swiglu, size=60_000.0),
     "swiglu, NaN": partial(_swiglu, nan=True),
-    "rotary": _rotary,
-    "rotary, one token": partial(_rotary, shape=(1, 2, 64)),
-    "rotary, long": partial(_rotary, shape=(4100, 1, 64)),
-    "rotary, partial": partial(_rotary, shape=(5, 3, 80), rotary_dim=20),
-    "rotary, widest": partial(_rotary, shape=(2, 2, 894)),
-    "rotary, interleaved": partial(_rotary, interleaved=True),
-    "rotary, interleaved long": partial(_rotary, shape=(1100, 2, 64), interleaved=True),
-    "rotary, NaN": partial(_rotary, nan=True),
+    "rotary": rotary,
+    "rotary, one token": partial(rotary, shape=(1, 2, 64)),
+    "rotary, long": partial(rotary, shape=(4100, 1, 64)),
+    "rotary, partial": partial(rotary, shape=(5, 3, 80), rotary_dim=20),
+    "rotary, widest": partial(rotary, shape=(2, 2, 894)),
+    "rotary, interleaved": partial(rotary, interleaved=True),
+    "rotary, interleaved long": partial(rotary, shape=(1100, 2, 64), interleaved=True),
+    "rotary, NaN": partial(rotary, nan=True),
 }
 
 

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from platform_plugins.kernels.runner.host import batch_only_decodes
 from platform_plugins.kernels.runner.indexing import (
     arange,
     locate,
@@ -32,9 +33,8 @@ def gather_block_table(
     live = column < num_blocks[idx_mapping].unsqueeze(1)
     if first_block is not None:
         live &= column >= first_block.unsqueeze(1)
-    out[:num_reqs, :max_num_blocks] = (
-        read_leading(block_table, idx_mapping, max_num_blocks) * live
-    )
+    blocks = read_leading(block_table, idx_mapping, max_num_blocks)
+    torch.mul(blocks, live, out=out[:num_reqs, :max_num_blocks])
     if out.shape[0] > num_reqs:
         out[num_reqs:] = 0
 
@@ -55,6 +55,9 @@ def compute_slot_mapping(
     block_table: Tensor, block_size: int, requests: Tensor, positions: Tensor
 ) -> Tensor:
     """`[num_tokens]` int64 cache slots, given `token_requests` and positions."""
+    if batch_only_decodes.get():  # so no token is padding
+        block = block_table[requests, positions // block_size]
+        return torch.add(positions % block_size, block, alpha=block_size)
     block = read_rows(block_table, requests.clamp(min=0), positions // block_size)
     slots = torch.add(positions % block_size, block, alpha=block_size)
     return torch.where(requests < 0, PAD_SLOT_ID, slots)

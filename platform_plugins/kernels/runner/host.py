@@ -12,6 +12,9 @@ _HOST_DEVICE_TYPE = "cpu"
 batch_is_greedy = ContextVar("batch_is_greedy", default=False)
 """From the host's own copy of the temperatures, so it holds on any device."""
 
+batch_only_decodes = ContextVar("batch_only_decodes", default=False)
+"""Each request is past its prompt, runs one token, and has room for the next."""
+
 
 def on_host(tensor: Tensor) -> bool:
     return tensor.device.type == _HOST_DEVICE_TYPE

@@ -13,7 +13,13 @@ from platform_plugins.kernels.runner.host import on_host
 
 
 def arange(size: int, like: Tensor) -> Tensor:
-    return torch.arange(size, device=like.device)
+    """Shared, so it must not be written to."""
+    return _counting(int(size).bit_length(), like.device)[:size]
+
+
+@cache
+def _counting(num_bits: int, device: torch.device) -> Tensor:
+    return torch.arange(1 << num_bits, device=device)
 
 
 def locate(cu_lens: Tensor, size: int) -> tuple[Tensor, Tensor]:

@@ -3,7 +3,11 @@
 import torch
 from torch import Tensor
 
-from platform_plugins.kernels.runner.host import known_all, upper_bound
+from platform_plugins.kernels.runner.host import (
+    batch_only_decodes,
+    known_all,
+    upper_bound,
+)
 from platform_plugins.kernels.runner.indexing import (
     arange,
     locate,
@@ -55,10 +59,14 @@ def prepare_pos_seq_lens(
 ) -> None:
     """Fill the batch's part of `pos`, and all of `seq_lens` (0 past the batch)."""
     num_reqs = idx_mapping.shape[0]
-    cu_lens = query_start_loc[: num_reqs + 1]
-    query_len = cu_lens.diff()
     computed = num_computed_tokens[idx_mapping]
     seq_lens.zero_()
+    if batch_only_decodes.get():
+        torch.add(computed, 1, out=seq_lens[:num_reqs])
+        pos[:num_reqs] = computed
+        return
+    cu_lens = query_start_loc[: num_reqs + 1]
+    query_len = cu_lens.diff()
     torch.add(computed, query_len, out=seq_lens[:num_reqs])
 
     size = upper_bound(cu_lens, pos.shape[0])
@@ -89,9 +97,12 @@ def combine_sampled_and_draft_tokens(
     of the tokens that need logits.
     """
     num_reqs = idx_mapping.shape[0]
+    tokens = last_sampled_tokens.view(-1)[idx_mapping]
+    if batch_only_decodes.get():
+        input_ids[:num_reqs] = tokens
+        return arange(num_reqs, input_ids)
     query_end = query_start_loc[1 : num_reqs + 1]
     num_generated = seq_lens[:num_reqs] - prefill_len[idx_mapping]
-    tokens = last_sampled_tokens.view(-1)[idx_mapping]
 
     if num_logits == num_reqs and num_new_sampled_tokens == 1:
         logits_indices = query_end.long() - 1
@@ -143,6 +154,8 @@ def get_num_sampled_and_rejected(
     """
     if single_token:
         num_sampled.fill_(1)
+    if batch_only_decodes.get():
+        return num_sampled, torch.zeros_like(num_sampled)
     num_reqs = idx_mapping.shape[0]
     prefilled = seq_lens[:num_reqs] >= prefill_len[idx_mapping]
     num_rejected = cu_num_logits[: num_reqs + 1].diff() - num_sampled
@@ -170,26 +183,28 @@ def post_update(
     `[max_num_reqs, max_model_len]`. A negative `idx_mapping` entry skips its row.
     """
     num_reqs = idx_mapping.shape[0]
-    is_live = idx_mapping >= 0
-    req = idx_mapping.clamp(min=0)
-    num_sampled = num_sampled[:num_reqs] * is_live
-
-    advance = -num_rejected[:num_reqs]
-    if query_start_loc is not None:
-        advance += query_start_loc[: num_reqs + 1].diff()
-    num_computed_tokens.index_add_(0, req, advance * is_live)
+    req, num_sampled = idx_mapping, num_sampled[:num_reqs]
+    if only_decodes := batch_only_decodes.get():
+        num_computed_tokens.index_add_(0, req, num_sampled)
+    else:
+        is_live = idx_mapping >= 0
+        req, num_sampled = idx_mapping.clamp(min=0), num_sampled * is_live
+        advance = -num_rejected[:num_reqs]
+        if query_start_loc is not None:
+            advance += query_start_loc[: num_reqs + 1].diff()
+        num_computed_tokens.index_add_(0, req, advance * is_live)
 
     if draft_tokens is not None:
         assert draft_tokens_out is not None
         drafts = draft_tokens[:num_reqs]
-        masked_put(draft_tokens_out, (req,), drafts, is_live.unsqueeze(1))
+        masked_put(draft_tokens_out, (req,), drafts, idx_mapping.unsqueeze(1) >= 0)
 
     start = total_len[req]
     total_len.index_add_(0, req, num_sampled)
     last_sampled_tokens = last_sampled_tokens.view(-1)
     max_model_len = all_token_ids.shape[1]
 
-    if known_all((num_sampled == 1) & (start < max_model_len)):
+    if only_decodes or known_all((num_sampled == 1) & (start < max_model_len)):
         token = sampled_tokens[:num_reqs, 0]
         last_sampled_tokens[req] = token
         all_token_ids[req, start] = token.to(all_token_ids.dtype)

@@ -147,7 +147,7 @@ def _check_once(
     kind = (gemm, dtype, weight.encoding, weight.group_size, weight.zeros is None)
     checks: dict[object, Callable[..., str | None]] = {kind: check_gemm}
     # The portable kernel is that check's reference.
-    if not (weight.data.is_cpu or weight.num_experts or gemm is PortableGemm):
+    if not (weight.data.is_cpu or gemm is PortableGemm):
         checks[kind, tuple(weight.data.shape)] = check_layer
     for key, check in checks.items():
         if key not in _verdicts:

@@ -77,8 +77,8 @@ def build(config):
     }
 
 
-def check_attention(_):
-    """`selftest`'s rows for vLLM's own backends, on a few of its cases."""
+def check_attention(every_case):
+    """`selftest`'s rows for vLLM's own backends, on a few cases or on all."""
     import torch
 
     from platform_plugins.attention import stock as stock_attention
@@ -86,7 +86,8 @@ def check_attention(_):
 
     wanted = ("head 80, groups of 3", "window over NaN", "NaN in unused slots, decode")
     checks = stock_attention.checks(torch.device("cpu"))
-    chosen = [c for c in checks if c.case in wanted and c.dtype == torch.float16]
+    chosen = [c for c in checks if c.dtype == torch.float16]
+    chosen = [c for c in chosen if every_case or c.case in wanted]
     results = zip(chosen, map(run_check, chosen), strict=True)
     return [
         (c.implementation, r.status.name, r.traceback or r.reason) for c, r in results
@@ -103,7 +104,8 @@ def main():
     for name, case in json.loads(sys.argv[1]).items():
         # A process each, since a worker's choices last as long as it does.
         with multiprocessing.get_context("fork").Pool(1) as pool:
-            found[name] = pool.apply(describe if case else check_attention, [case])
+            job = check_attention if name == "selftest" else describe
+            found[name] = pool.apply(job, [case])
     print("\n" + json.dumps(found))
 
 

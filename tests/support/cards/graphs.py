@@ -20,7 +20,9 @@ from triton.runtime.interpreter import InterpretedFunction
 
 from tests.support.cards.counting import counts
 
+_KEY = torch._C.DispatchKey
 _capturing = None
+alive = weakref.WeakSet()
 _pools = defaultdict(weakref.WeakSet)
 # Operators that are written in Python, and launch kernels themselves.
 _PYTHON_NAMESPACES = ("vllm", "vllm_ir", "platform_plugins")
@@ -33,18 +35,26 @@ class Graph:
         self.kernels = []
 
     def capture_begin(self, pool=None, **_):
-        global _capturing
         if pool is not None:
             assert _pools.get(pool, True), "c10 refuses a pool whose graphs are gone"
             _pools[pool].add(self)
-        _capturing = self
+        self.record()
+
+    def capture_end(self):
+        counts["captures"] += 1
+        alive.add(self)
+        self.stop_recording()
+
+    def record(self, is_running=True):
+        """Operators must run unless they only write to tensors that exist."""
+        global _capturing
+        _capturing, self.is_running = self, is_running
         if not _recorder.depth:
             _recorder.__enter__()
 
-    def capture_end(self):
+    def stop_recording(self):
         global _capturing
         _capturing = None
-        counts["captures"] += 1
         if not _recorder.depth:
             _recorder.__exit__(None, None, None)
 
@@ -53,6 +63,10 @@ class Graph:
         with torch.inference_mode():
             for kernel in self.kernels:
                 kernel()
+
+
+def capturing():
+    return _capturing
 
 
 class _Recorder(TorchDispatchMode):
@@ -64,10 +78,14 @@ class _Recorder(TorchDispatchMode):
         if _capturing is None:
             return operator(*args, **kwargs)
         if operator.namespace in _PYTHON_NAMESPACES:
-            keys = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+            on_npu = any(x.device.type == "npu" for x in _tensors((args, kwargs)))
+            keys = torch._C.DispatchKeySet(_KEY.PrivateUse1 if on_npu else _KEY.CPU)
             with self, mock.patch.object(self, "depth", self.depth + 1):
                 return operator.redispatch(keys, *args, **kwargs)
         call = _bound(operator, args, kwargs)
+        if not _capturing.is_running:
+            _capturing.kernels.append(call)
+            return tuple(kwargs[a.name] for a in operator._schema.arguments if a.is_out)
         result = operator(*args, **kwargs)
         inputs = {_memory(x) for x in _tensors((args, kwargs))}
         fresh = [_memory(x) not in inputs for x in _tensors(result)]
@@ -103,7 +121,7 @@ def _memory(tensor):
     return tensor.untyped_storage().data_ptr()
 
 
-def _launching(kernel):
+def launching(kernel):
     def launch(*args, **kwargs):
         if _capturing is None:
             return kernel(*args, **kwargs)
@@ -119,21 +137,16 @@ def _counted(kernel, *args):
 
 
 @contextmanager
-def _graph(graph, pool=None, stream=None, **_):
-    graph.capture_begin(pool)
+def graph(captured, pool=None, stream=None, **_):
+    captured.capture_begin(pool)
     try:
         yield
     finally:
-        graph.capture_end()
+        captured.capture_end()
 
 
-def install():
-    torch.cuda.CUDAGraph, torch.cuda.graph = Graph, _graph
-    # vLLM's platform looks for it in the module of its device.
-    torch.cpu.graph_pool_handle = itertools.count(1).__next__
-    torch.cuda.is_current_stream_capturing = lambda: _capturing is not None
-
-    interpret = _launching(InterpretedFunction.run)
+def capture_triton():
+    interpret = launching(InterpretedFunction.run)
 
     def run(kernel, *args, grid, **kwargs):
         if callable(grid):  # on the host, and with the caller's own arguments
@@ -141,10 +154,18 @@ def install():
         return interpret(kernel, *args, grid=grid, **kwargs)
 
     InterpretedFunction.run = run
+
+
+def install():
+    torch.cuda.CUDAGraph, torch.cuda.graph = Graph, graph
+    # vLLM's platform looks for it in the module of its device.
+    torch.cpu.graph_pool_handle = itertools.count(1).__next__
+    torch.cuda.is_current_stream_capturing = lambda: _capturing is not None
+    capture_triton()
     stock = CppPythonBindingsCodeCache.load_pybinding_async
 
     def load(*args, **kwargs):
         loaded = stock(*args, **kwargs)
-        return lambda: _launching(partial(_counted, loaded()))
+        return lambda: launching(partial(_counted, loaded()))
 
     CppPythonBindingsCodeCache.load_pybinding_async = load

@@ -6,9 +6,11 @@ import sys
 import sysconfig
 import tempfile
 import zipfile
+from contextlib import contextmanager
 from pathlib import Path
 
 TORCH_NPU_VERSION = "2.12.0"
+VLLM_ASCEND_VERSION = "0.35.0rc1"
 
 _CACHE = Path(sys.prefix, "npu-simulator")
 _SCHEMAS = "torch_npu/csrc/aten/npu_native_functions_by_codegen.yaml"
@@ -32,14 +34,39 @@ def vendor_schemas():
     """The real wheel's list of operators. Installing the wheel would break torch."""
     schemas = _CACHE / f"torch-npu-{TORCH_NPU_VERSION}.yaml"
     if not schemas.exists():
-        with _scratch() as folder:
-            pip = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps"]
-            pip += ["--python-version", "3.11"]  # the newest Pythons have no wheel
-            wanted = f"torch-npu=={TORCH_NPU_VERSION}"
-            subprocess.run([*pip, "--dest", folder, wanted], check=True)
-            with zipfile.ZipFile(next(Path(folder).glob("*.whl"))) as wheel:
-                Path(wheel.extract(_SCHEMAS, folder)).rename(schemas)
+        with _scratch() as folder, _wheel(f"torch-npu=={TORCH_NPU_VERSION}") as wheel:
+            Path(wheel.extract(_SCHEMAS, folder)).rename(schemas)
     return schemas.read_text()
+
+
+def guest_packages():
+    """vllm-ascend's wheel, unpacked since it pins development builds of the vendor's
+    torch, with torch-npu's graph compiler and shape functions."""
+    site = _CACHE / f"vllm-ascend-{VLLM_ASCEND_VERSION}-{TORCH_NPU_VERSION}"
+    if not site.exists():
+        with _scratch() as folder:
+            built, npu = Path(folder, "site"), Path(folder, "torch_npu")
+            with _wheel(f"vllm-ascend=={VLLM_ASCEND_VERSION}") as wheel:
+                wheel.extractall(built)
+            with _wheel(f"torch-npu=={TORCH_NPU_VERSION}") as wheel:
+                wheel.extractall(
+                    folder, [n for n in wheel.namelist() if n[-3:] == ".py"]
+                )
+            (npu / "dynamo/npugraph_ex").rename(built / "npugraph_ex")
+            shapes = npu / "op_plugin/meta/_meta_registrations.py"
+            shapes.rename(built / "torch_npu_meta.py")
+            built.rename(site)
+    return site
+
+
+@contextmanager
+def _wheel(wanted):
+    pip = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps"]
+    pip += ["--python-version", "3.11"]  # the newest Pythons have no wheel
+    with _scratch() as folder:
+        subprocess.run([*pip, "--dest", folder, wanted], check=True)
+        with zipfile.ZipFile(next(Path(folder).glob("*.whl"))) as wheel:
+            yield wheel
 
 
 def _scratch():

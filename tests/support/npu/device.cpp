@@ -189,12 +189,12 @@ bool on_npu(const Tensor& t) { return t.defined() && t.device().type() == NPU; }
 
 // As strictness.py's `Operand`.
 std::string describe(const std::string& argument, const Tensor& t, bool written) {
-  if (!t.defined()) return "[\"" + argument + "\",\"none\",[],1,\"npu\",0,0]";
+  if (!t.defined()) return "[\"" + argument + "\",\"none\",[],1,\"npu\",0,0,[]]";
   const char* place = on_npu(t) ? "npu" : Hooks().isPinnedPtr(t.storage().data()) ? "pinned" : "host";
   std::ostringstream text;
   text << "[\"" << argument << "\",\"" << t.scalar_type() << "\"," << t.sizes() << ","
        << t.is_contiguous() << ",\"" << place << "\"," << written << ","
-       << reinterpret_cast<uintptr_t>(t.const_data_ptr()) << "]";
+       << reinterpret_cast<uintptr_t>(t.const_data_ptr()) << "," << t.strides() << "]";
   return text.str();
 }
 
@@ -366,7 +366,7 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
   m.impl("_copy_from", copy_from);
   m.impl("convolution_overrideable", convolution);
   // torch would otherwise take these apart, and torch-npu has its own.
-  for (auto name : {"native_layer_norm", "repeat_interleave.self_Tensor",
+  for (auto name : {"isfinite", "native_layer_norm", "repeat_interleave.self_Tensor",
                     "scaled_dot_product_attention"})
     m.impl(name, torch::CppFunction::makeFromBoxedFunction<&run_on_host>());
   m.impl("record_stream", record_stream);

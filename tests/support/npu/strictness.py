@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import torch
 
-from tests.support.npu import counts
+from tests.support.npu import counts, shapes
 from tests.support.npu.memory import variable
 
 with Path(__file__).with_name("operators.tsv").open() as _file:
@@ -55,6 +55,10 @@ _BY_RESULT = {"cumsum", "arange", "fill", "zero", "eye", "normal", "uniform", "r
 _SLOW_CASTS = {("u8", "bool"), ("i16", "bool"), ("bool", "i16"), ("i16", "bf16")}
 
 
+is_capturing = False
+"""Whether an ACL graph is, which cannot hold a wait for the device."""
+
+
 class Refused(RuntimeError):
     """The call is outside what the vendor supports."""
 
@@ -68,6 +72,11 @@ class Operand(NamedTuple):
     """"npu", "pinned" or "host"."""
     written: bool
     address: int
+    strides: list
+
+    @property
+    def itemsize(self):
+        return _DTYPES[self.dtype].itemsize
 
     @property
     def size(self):
@@ -75,6 +84,8 @@ class Operand(NamedTuple):
 
 
 def inspect_call(name, scalars, operands):
+    if name == "wait":
+        return _count_wait("a synchronization", True)
     if name == "copy":
         return _copy(*operands, **scalars)
     data = [x for x in operands if x.argument not in _NOT_DATA]
@@ -94,10 +105,12 @@ def inspect_call(name, scalars, operands):
         raise Refused(f"{name} does not take {dtype}")
 
     counts.update(("operators", f"plain: {base}"))
-    counts["waits"] += "waits" in row["effect"]
+    _count_wait(name, "waits" in row["effect"])
     size = max(x.size for x in operands)
     if indexes:
         is_slow |= _index(name, row, inputs[0], operands, scalars)
+        if "by-shape" in row["effect"] and not is_slow:
+            is_slow = not shapes.runs_on_ai_core(base, inputs[0], operands, scalars)
         size = max(
             (x.size for x in operands if x.address != inputs[0].address), default=0
         )
@@ -113,6 +126,12 @@ def inspect_call(name, scalars, operands):
         counts[f"aicpu: {name} {dtype}"] += size
 
 
+def _count_wait(name, waits):
+    counts["waits"] += waits
+    if waits and is_capturing:
+        raise Refused(f"error 107027: {name} waits for a stream that is being captured")
+
+
 def _common_dtype(operands):
     shaped = [x for x in operands if x.shape] or operands
     known = [_DTYPES.get(x.dtype) for x in shaped]
@@ -124,7 +143,7 @@ def _index(name, row, target, operands, scalars):
     indices = [x for x in operands if x.argument == "indices"]
     given = [x for x in indices if x.dtype != "none"]
     # AdvancedIndex.cpp
-    counts["waits"] += any(x.dtype == "bool" or x.place != "npu" for x in given)
+    _count_wait(name, any(x.dtype == "bool" or x.place != "npu" for x in given))
     copies = "copies" in row["effect"] or not target.contiguous
     if name.startswith(("index_copy", "scatter", "gather")):  # which transpose it
         natural = 0 if name.startswith("index_copy") else len(target.shape) - 1
@@ -144,13 +163,16 @@ def _copy(target, source, non_blocking):
     places = {target.place, source.place}
     if places != {"npu"}:
         # CopyKernelOpApi.cpp and CachingHostAllocator.cpp
-        counts["waits"] += not (non_blocking and "pinned" in places)
+        _count_wait("a copy", not (non_blocking and "pinned" in places))
         counts["host elements"] += source.size * (source.place == "npu")
     elif (cast := (source.dtype, target.dtype)) in _SLOW_CASTS or (
         "u64" in cast and source.dtype != target.dtype
     ):
         counts["aicpu elements"] += target.size
         counts[f"aicpu: cast {cast}"] += target.size
+    elif not shapes.copies_on_ai_core(target):
+        counts["aicpu elements"] += target.size
+        counts[f"aicpu: copy {target.dtype}"] += target.size
 
 
 _error = ctypes.create_string_buffer(1000)
@@ -159,9 +181,6 @@ _error = ctypes.create_string_buffer(1000)
 @ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p)
 def _inspect(description):
     name, scalars, operands = json.loads(description)
-    if name == "wait":
-        counts["waits"] += 1
-        return None
     for operand in operands:
         operand[1] = _NAMES.get(_BY_TORCH_NAME.get(operand[1]), operand[1])
     try:

@@ -37,9 +37,9 @@ def _expert_tile(starts_ptr, tile, EXPERTS: tl.constexpr, BLOCK_M: tl.constexpr)
 
 @triton.jit
 def _await(sums):
-    """Uses the sums, so that Hopper's asynchronous dot ends within its step.
+    """Uses the sums, so that an asynchronous dot ends within its step.
 
-    Otherwise ptxas unpacks the next weights into registers that the dot still reads.
+    Otherwise the next weights could be unpacked over those that it still reads.
     """
     return tl.inline_asm_elementwise(
         "mov.b32 $0, $1;", "=f,f", [sums], tl.float32, True, 1

@@ -82,6 +82,7 @@ def multiply(
         MMA_SYNC=tiling.mma_sync,
         num_warps=tiling.num_warps,
         num_stages=tiling.num_stages,
+        **settings.compiler_options(chip.family),
     )
     if splits > 1:
         kernels.add_splits[(_cdiv(height, _ADD_WIDTH), num_tokens)](

@@ -34,6 +34,12 @@ SCALAR = (
 )
 
 
+def compiler_options(family: str) -> dict[str, str]:
+    known = launch_settings().get(family)
+    older = known and known.gemm_instructions
+    return {"arch": older} if older else {}
+
+
 def tiling_for(family: str, num_tokens: int, is_fp32: bool) -> Tiling:
     # Matrix units would round float32 inputs, so those take scalar instructions.
     known = launch_settings().get(family)

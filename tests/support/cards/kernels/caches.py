@@ -11,10 +11,18 @@ def _written(key, value, slot_mapping, block_size):
     return key[rows], value[rows], slots // block_size, slots % block_size
 
 
+def _in_e4m3(x, scale):
+    """As `__nv_cvt_float_to_fp8` with `__NV_SATFINITE`."""
+    return (x.float() / scale).clamp(-448, 448).to(torch.float8_e4m3fn)
+
+
 @stands_in_for("_C_cache_ops::reshape_and_cache_flash")
-def reshape_and_cache_flash(key, value, key_cache, value_cache, slot_mapping, **_):
+def reshape_and_cache_flash(key, value, key_cache, value_cache, slot_mapping, **rest):
     """The caches are [num_blocks, block_size, num_kv_heads, head_size]."""
     key, value, block, slot = _written(key, value, slot_mapping, key_cache.shape[1])
+    if rest["kv_cache_dtype"] in ("fp8", "fp8_e4m3"):
+        key = _in_e4m3(key, rest["k_scale"]).view(key_cache.dtype)
+        value = _in_e4m3(value, rest["v_scale"]).view(value_cache.dtype)
     key_cache[block, slot], value_cache[block, slot] = key, value
 
 

@@ -6,16 +6,17 @@ from functools import partial
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from tests.support.npu import counts, launches
+from tests.support.npu import counts, launches, strictness
 from tests.support.npu.build import vendor_schemas
 from tests.support.npu.memory import library, on_host
 from tests.support.npu.strictness import Refused
 
 SCHEMAS = {
     name: name + rest
-    for name, rest in re.findall(r"func: (\w+)(\(.*)", vendor_schemas())
+    for name, rest in re.findall(r"func: ([\w.]+)(\(.*)", vendor_schemas())
 }
 _library = torch.library.Library("npu", "DEF")
+_defined = set()
 emulated = {}
 
 
@@ -31,24 +32,63 @@ def operator(name, queued=False):
     """
 
     def register(function):
-        # The compiled library calls it `input`, so it can only be given by position.
-        _library.define(re.sub(r"\bself\b", "input", SCHEMAS[name], count=1))
-        packet = emulated[name] = getattr(torch.ops.npu, name)
-        call = partial(_call, name, packet.default._schema, function, queued)
-        _library.impl(name, call, "PrivateUse1")
+        base, _, overload = name.partition(".")
+        _define(name)
+        packet = emulated[base] = getattr(torch.ops.npu, base)
+        schema = getattr(packet, overload or "default")._schema
+        _library.impl(name, launcher(schema, function, queued), "PrivateUse1")
         return function
 
     return register
 
 
-def _call(name, schema, function, queued, /, *args, **kwargs):
+def define_the_rest():
+    """So that they can be traced, which runs them. Their results are fresh memory."""
+    for name in SCHEMAS.keys() - _defined:
+        is_plain = hasattr(torch.ops.aten, name.partition(".")[0])
+        if not is_plain and "Dimname" not in SCHEMAS[name]:  # which torch has dropped
+            _define(name)
+            _library.impl(name, partial(_unwritten, name), "PrivateUse1")
+
+
+def _unwritten(name, /, *args, **kwargs):
+    require(not strictness.is_capturing, f"{name} is not emulated")
+    base, _, overload = name.partition(".")
+    args, kwargs = tree_map_only(torch.Tensor, _like("meta"), (args, kwargs))
+    shapes = getattr(getattr(torch.ops.npu, base), overload or "default")(
+        *args, **kwargs
+    )
+    return tree_map_only(torch.Tensor, _like("npu"), shapes)
+
+
+def _like(device):
+    return partial(torch.empty_like, device=device)
+
+
+def _define(name):
+    _defined.add(name)
+    # The compiled library calls it `input`, so it can only be given by position.
+    _library.define(re.sub(r"\bself\b", "input", SCHEMAS[name], count=1))
+
+
+def launcher(schema, function, queued=False):
+    return partial(_call, schema, function, queued)
+
+
+def defaults(schema, args):
+    return {a.name: a.default_value for a in schema.arguments[len(args) :]}
+
+
+def _call(schema, function, queued, /, *args, **kwargs):
+    name = schema.name.partition("::")[2]
     counts[name] += 1
     counts["operators"] += 1
     tensors = [t for t in tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor)]
     device, *others = {tensor.device for tensor in tensors}
     require(not others, f"{name} expected all tensors on the same device")
-    defaults = {a.name: a.default_value for a in schema.arguments[len(args) :]}
-    args, kwargs = tree_map_only(torch.Tensor, on_host, (args, defaults | kwargs))
+    written = tuple(kwargs[a.name] for a in schema.arguments if a.is_out)
+    kwargs = defaults(schema, args) | kwargs
+    args, kwargs = tree_map_only(torch.Tensor, on_host, (args, kwargs))
 
     def compute():
         with torch.device("cpu"):
@@ -56,10 +96,11 @@ def _call(name, schema, function, queued, /, *args, **kwargs):
 
     if not (queued and launches.delayed):
         library.drain_queue()
-        return tree_map_only(torch.Tensor, partial(_to_device, device), compute())
+        results = tree_map_only(torch.Tensor, partial(_to_device, device), compute())
+        return written or results
 
     # A first run gives the shapes of the results; its values are thrown away.
-    like = compute() if schema.returns else None
+    like = compute() if schema.returns and not written else None
     results = tree_map_only(
         torch.Tensor, lambda t: torch.empty_like(t, device=device), like
     )
@@ -73,7 +114,7 @@ def _call(name, schema, function, queued, /, *args, **kwargs):
             target.copy_(value)
 
     launches.enqueue(launch, tensors + outputs)
-    return results
+    return written or results
 
 
 def _to_device(device, result):

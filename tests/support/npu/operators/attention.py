@@ -9,13 +9,16 @@ from itertools import pairwise
 
 import torch
 
-from tests.support.npu.operators import operator, require
+from tests.support.npu.operators import emulated, operator, require
 
 _HALVES = (torch.float16, torch.bfloat16)
 _CACHE_DTYPES = (*_HALVES, torch.float32, torch.int8, torch.uint8, torch.int32)
 _MASK_DTYPES = (torch.bool, torch.int8, torch.uint8)
 _MASK_SIZE = 2048
 _QUERIES_AT_ONCE = 256
+
+is_cann_9_2 = False
+"""vllm-ascend's release, to which it gives gaps between blocks, and padded slots."""
 
 
 @operator("npu_scatter_pa_kv_cache", queued=True)
@@ -27,7 +30,8 @@ def scatter_pa_kv_cache(
         cache_mode in (None, "Norm"),
         f"cache_mode {cache_mode!r} needs caches in the NZ format, and these are ND",
     )
-    _require_contiguous(key, value, key_cache, value_cache, slot_mapping)
+    _require_contiguous(key, value, slot_mapping)
+    _require_contiguous_caches(key_cache, value_cache)
     require(
         key.dtype == value.dtype == key_cache.dtype == value_cache.dtype
         and key.dtype in _CACHE_DTYPES,
@@ -46,14 +50,18 @@ def scatter_pa_kv_cache(
         and value_cache.shape[2:] == value.shape[1:],
         "the caches must be [blocks, block size, heads, head size]",
     )
+    if is_cann_9_2:
+        key, value, slot_mapping = (
+            x[slot_mapping != -1] for x in (key, value, slot_mapping)
+        )
     slots, num_slots = slot_mapping.long(), key_cache.shape[:2].numel()
     require(
         ((slots >= 0) & (slots < num_slots)).all(),
         f"slots must be from 0 to {num_slots - 1}",
     )
     require(len(slots.unique()) == len(slots), "slots must be unique")
-    key_cache.flatten(0, 1)[slots] = key
-    value_cache.flatten(0, 1)[slots] = value
+    place = slots // key_cache.shape[1], slots % key_cache.shape[1]
+    key_cache[place], value_cache[place] = key, value
 
 
 @operator("npu_fused_infer_attention_score", queued=True)
@@ -78,9 +86,9 @@ def fused_infer_attention_score(
     **features,
 ):
     _require_unused(features)
-    require(block_table is not None, "only paged attention is emulated")
     require(input_layout in ("TND", "BSH"), f"layout {input_layout} is not emulated")
-    _require_contiguous(query, key, value, atten_mask, block_table)
+    _require_contiguous(query, atten_mask, block_table)
+    _require_contiguous_caches(key, value)
     require(
         query.dtype == key.dtype == value.dtype and query.dtype in _HALVES,
         "query, key and value must all be float16 or all bfloat16",
@@ -107,6 +115,10 @@ def fused_infer_attention_score(
         queries = query.view(len(query), num_heads, -1)
         ends = list(range(1, len(query) + 1))
     spans, lengths = list(pairwise([0, *ends])), actual_seq_lengths_kv
+    if block_table is None:
+        require(input_layout == "TND", "only TND is emulated without pages")
+        key, value, block_table, lengths = _as_pages(key, value, lengths)
+        block_size = 1
     _check_pages(key, value, block_table, block_size, lengths, len(spans))
     require(
         key.shape[2] == num_kv_heads * queries.shape[2] <= 65535,
@@ -144,6 +156,46 @@ def fused_infer_attention_score(
     return out.view_as(query), torch.empty(0, dtype=torch.float32)
 
 
+@operator("npu_fused_infer_attention_score.out", queued=True)
+def attention_into(*args, workspace, attention_out, softmax_lse, **kwargs):
+    _require_contiguous(attention_out)
+    require(attention_out.shape == args[0].shape, "the result must be like the query")
+    attention_out.copy_(fused_infer_attention_score(*args, **kwargs)[0])
+
+
+class _Binding:
+    """torch-npu takes the results of an `out` overload as one list."""
+
+    def __init__(self, packet):
+        self._packet = packet
+
+    def __call__(self, *args, **kwargs):
+        return self._packet(*args, **kwargs)
+
+    def out(self, *args, out, **kwargs):
+        results = {"attention_out": out[0], "softmax_lse": out[1]}
+        return self._packet.out(*args, **kwargs, **results)
+
+
+emulated["npu_fused_infer_attention_score"] = _Binding(
+    torch.ops.npu.npu_fused_infer_attention_score
+)
+
+
+@operator("_npu_fused_infer_attention_score_get_max_workspace")
+def attention_workspace(*args, **kwargs):
+    return torch.empty(1024, dtype=torch.uint8)
+
+
+def _as_pages(key, value, ends):
+    """Each token as a block. Without pages, the keys' lengths are cumulative too."""
+    require(ends[-1] == len(key), "KV lengths must end at the number of keys")
+    starts = torch.tensor([0, *ends[:-1]], dtype=torch.int32)
+    lengths = [end - start for start, end in pairwise([0, *ends])]
+    table = starts[:, None] + torch.arange(max(lengths), dtype=torch.int32)
+    return key.flatten(1)[:, None], value.flatten(1)[:, None], table, lengths
+
+
 def _attend(queries, keys, values, hidden, scale, score_dtype):
     """A hidden value is still read, so a NaN there spreads through its zero weight."""
     if not len(keys):
@@ -179,6 +231,10 @@ def _require_contiguous(*tensors):
         all(tensor is None or tensor.is_contiguous() for tensor in tensors),
         "tensors must be contiguous",
     )
+
+
+def _require_contiguous_caches(*caches):
+    _require_contiguous(*(cache[0] if is_cann_9_2 else cache for cache in caches))
 
 
 def _check_tnd(query, ends, num_heads, num_kv_heads, block_size, inner_precise):

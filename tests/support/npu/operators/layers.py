@@ -105,6 +105,30 @@ def rotary_mul(self, r1, r2, rotary_mode, rotate):
     return (x * cos + turned * sin).to(self.dtype).contiguous()
 
 
+@operator("npu_mrope")
+def mrope(positions, query, key, table, head_size, *, mrope_section, **modes):
+    require(positions.ndim == 1 and not any(mrope_section), "M-RoPE is not emulated")
+    require(positions.dtype in (torch.int32, torch.int64), "positions must be integers")
+    require(query.dtype == key.dtype == table.dtype, "the inputs must share a dtype")
+    for tensor in (query, key, table):
+        require_input(tensor, 2, 2)
+    size, unit = table.shape[1], 16 if table.dtype == torch.float32 else 32
+    require(size % unit == 0, f"the rotary dimension must be a multiple of {unit}")
+    require(0 <= positions.min() <= positions.max() < len(table), "no such position")
+    cos, sin = table[positions, None].float().chunk(2, dim=-1)
+    half = slice(size // 2), slice(size // 2, size)
+    interleaved = slice(0, size, 2), slice(1, size, 2)
+    first, second = {"half": half, "interleave": interleaved}[modes["rotary_mode"]]
+
+    def turn(x):
+        heads = x.float().unflatten(1, (-1, head_size)).clone()
+        a, b = heads[..., first].clone(), heads[..., second].clone()
+        heads[..., first], heads[..., second] = a * cos - b * sin, b * cos + a * sin
+        return heads.flatten(1).to(x.dtype)
+
+    return turn(query), turn(key)
+
+
 @operator("npu_top_k_top_p")
 def top_k_top_p(logits, p, k):
     require(logits.ndim == 2 and logits.is_floating_point(), "logits must be a matrix")
