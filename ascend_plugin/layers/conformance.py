@@ -1,5 +1,6 @@
 """Holds the fused small operators and expert routing to float64 references."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -38,7 +39,7 @@ def _rotate_pair(
 
 
 _pair = partial(layers.rotary, rotate=_rotate_pair)
-CASES = layers.CASES | {
+CASES: dict[str, Callable[[layers.Bench], Verified]] = layers.CASES | {
     "rotary pair": _pair,
     "rotary pair, one token": partial(_pair, shape=(1, 2, 64)),
     "rotary pair, long": partial(_pair, shape=(4100, 2, 64)),

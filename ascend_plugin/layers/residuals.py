@@ -61,7 +61,7 @@ def fuse_residuals(model: torch.nn.Module) -> None:
         blocks = getattr(parent, "layers", None)
         if not isinstance(blocks, torch.nn.ModuleList):
             continue
-        if not _only_chains_its_blocks(type(parent)):
+        if not _only_chains_its_blocks(parent):
             continue
         following = None
         for block in reversed(blocks):
@@ -72,7 +72,7 @@ def fuse_residuals(model: torch.nn.Module) -> None:
 
 def _is_llamas(block: Any) -> bool:
     # vLLM's offloaders replace it, and keep the next block's weights elsewhere.
-    if "forward" in vars(block) or not _has_llamas_code(type(block)):
+    if "forward" in vars(block) or not _has_llamas_code(block.__class__):
         return False
     norms = block.input_layernorm, block.post_attention_layernorm
     return all(isinstance(norm, RMSNorm) for norm in norms)
@@ -84,12 +84,11 @@ def _has_llamas_code(cls: type) -> bool:
     return all(a and b and ast.dump(a) == ast.dump(b) for a, b in pairs)
 
 
-@cache
-def _only_chains_its_blocks(cls: type) -> bool:
+def _only_chains_its_blocks(parent: torch.nn.Module) -> bool:
     """Or it might change the stream in place, after its norm has been taken."""
     loops = [
         loop
-        for loop in _statements(cls)
+        for loop in _statements(type(parent))
         if isinstance(loop, ast.For) and "self.layers" in ast.unparse(loop.iter)
     ]
     return [len(loop.body) for loop in loops] == [1]

@@ -41,14 +41,17 @@ def run(name, dtype=torch.float16, kernel=ASCEND_PAGED, **changes):
 
 def alter(monkeypatch, operator, change):
     """Lets `change` edit the arguments of each call to the operator."""
-    real = getattr(torch_npu, operator)
+    owner = torch_npu
+    if operator == "npu_fused_infer_attention_score":
+        owner, operator = getattr(torch_npu, operator), "out"
+    real = getattr(owner, operator)
 
     def altered(*args, **kwargs):
         args = list(args)
         change(args, kwargs)
         return real(*args, **kwargs)
 
-    monkeypatch.setattr(torch_npu, operator, altered)
+    monkeypatch.setattr(owner, operator, altered)
 
 
 @pytest.fixture(autouse=True, scope="module")

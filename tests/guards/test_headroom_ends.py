@@ -26,7 +26,7 @@ OVERFLOWS = [
 ]
 
 
-def show(server, *seeds):
+def show(server, *seeds, logprobs=True):
     images = [{"type": "image_url", "image_url": {"url": picture(s)[1]}} for s in seeds]
     content = [*images, {"type": "text", "text": towers.QUESTION}]
     return server.post(
@@ -35,7 +35,7 @@ def show(server, *seeds):
         max_tokens=3,
         temperature=0,
         ignore_eos=True,
-        logprobs=not server.gives_nan,
+        logprobs=logprobs,
         return_token_ids=True,
     )
 
@@ -53,16 +53,21 @@ def assert_sees(server, seeing, *seeds):
 def serve(seeing, *flags, **options):
     if seeing.model.config.model_type == "gemma3":
         options["card"] = "t4"  # the CPU has no attention both ways within an image
-    server = Server(seeing.path, *SEEING, *flags, **options)
-    server.gives_nan = "--guards=off" in flags
-    return server
+    return Server(seeing.path, *SEEING, *flags, **options)
 
 
 @full
 @pytest.mark.parametrize(("family", "edit"), OVERFLOWS)
 def test_with_the_guards_off_an_image_gets_token_0(checkpoints, family, edit):
-    with serve(towers.seeing(checkpoints, family, edit), "--guards=off") as server:
-        assert show(server, 1).json()["choices"][0]["token_ids"] == [0, 0, 0]
+    seeing = towers.seeing(checkpoints, family, edit)
+    if family == "gemma3":  # which vLLM alone refuses in float16
+        pixels = seeing.processor.image_processor(picture(1)[0], return_tensors="pt")
+        tower = seeing.model.model.vision_tower.half()
+        assert tower(pixels["pixel_values"].half()).last_hidden_state.isnan().any()
+        return
+    with serve(seeing, "--guards=off") as server:
+        (choice,) = show(server, 1, logprobs=False).json()["choices"]
+    assert choice["token_ids"] == [0, 0, 0]
 
 
 @pytest.mark.each_release
@@ -148,9 +153,9 @@ def rare_logit(model):
         if name.endswith(("embed_tokens.weight", "lm_head.weight")):
             weight.data[:, 0] = 0
         elif name.endswith(("o_proj.weight", "down_proj.weight")):
-            weight.data[0] = 0
+            weight.data[0] *= 2**-12
     model.model.embed_tokens.weight.data[TRAP_TOKEN, 0] = 20
-    model.lm_head.weight.data[TRAP_TOKEN] = 0
+    model.lm_head.weight.data[TRAP_TOKEN] *= 2**-12
     model.lm_head.weight.data[40, 0] = 30_000
 
 

@@ -88,6 +88,15 @@ class TestTheGuards:
         assert server.probe("count_live_graphs") == [before]
 
 
+def test_a_zeroer_that_cannot_launch_is_dropped(checkpoints):
+    """Or vllm-ascend, which would have had none, would launch it in its warm-up."""
+    flags = ("--enforce-eager", "--no-audit")
+    flags += ("--worker-extension-cls=tests.support.failing_zeroer.Device",)
+    with serve(wide_heads(checkpoints, "qwen3"), *flags) as server:
+        check(server, prompts=PROMPTS[1:])
+        assert "cannot zero the blocks" in server.log
+
+
 def test_with_the_guards_off_both_give_token_0(checkpoints):
     with serve(rare_stream(checkpoints), "--guards=off") as server:
         assert server.complete(TRAPPED, 3).text == "!!!"

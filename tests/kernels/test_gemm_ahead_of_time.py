@@ -91,7 +91,7 @@ def test_ragged_experts_lookup_and_float32(architecture):
     assert_fits(compiled, architecture)
 
 
-def hoppers_dot_products(monkeypatch, name, token_counts, num_experts=0):
+def hoppers_dot_products(monkeypatch, name, token_counts, num_experts=None):
     """The matrix instructions in the machine code of each kernel that is launched."""
     monkeypatch.setattr(ahead_of_time, "_describe", lambda kernel, _: kernel)
     weight = random_weight(name, 256, 1024, seed=0, num_experts=num_experts)
@@ -111,10 +111,10 @@ def hoppers_dot_products(monkeypatch, name, token_counts, num_experts=0):
 @pytest.mark.parametrize(
     ("name", "token_counts", "num_experts"),
     [
-        ("Q4_K", [PREFILL], 0),
-        pytest.param("Q4_K", [1, 16, 32, 64], 0, marks=pytest.mark.full),
+        ("Q4_K", [PREFILL], None),
+        pytest.param("Q4_K", [1, 16, 32, 64], None, marks=pytest.mark.full),
         pytest.param("Q6_K", [64, PREFILL], 4, marks=pytest.mark.full),
-        pytest.param("F16", [16, PREFILL], 0, marks=pytest.mark.full),
+        pytest.param("F16", [16, PREFILL], None, marks=pytest.mark.full),
     ],
 )
 def test_hopper_uses_no_asynchronous_dot(monkeypatch, name, token_counts, num_experts):

@@ -116,7 +116,7 @@ class GpuPlatform(PluginPlatform):
 
     @classmethod
     def hides_overflow(cls, backend: str) -> bool:
-        """Whether a query that has overflowed gives finite values, which nothing flags."""
+        """Whether a query that has overflowed gives finite values, and so no flag."""
         return False
 
     @classmethod

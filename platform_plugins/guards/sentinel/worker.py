@@ -62,15 +62,16 @@ class SentinelWorker(WorkerPart):
     def cache_allocated(self) -> None:
         # Later would be too late: an extensible cache shrinks, and some views do not.
         if self.runner.kv_block_zeroer is None:
-            try:
-                self.runner._init_kv_zero_meta()
-                # A host may launch it too, once it exists. Block 0 holds nothing.
-                self.runner.kv_block_zeroer.zero_block_ids([0])
-            except Exception:
-                self.runner.kv_block_zeroer = None
-                logger.exception(
-                    "The sentinel cannot zero the blocks of this KV cache."
-                )
+            self._add_zeroer()
+
+    def _add_zeroer(self) -> None:
+        try:
+            self.runner._init_kv_zero_meta()
+            # A host may launch it too, once it exists. Block 0 holds nothing.
+            self.runner.kv_block_zeroer.zero_block_ids([0])
+        except Exception:
+            self.runner.kv_block_zeroer = None
+            logger.exception("The sentinel cannot zero the blocks of this KV cache.")
 
     @contextmanager
     def around_step(self, step: SchedulerOutput, orders: Messages) -> Iterator[None]:

@@ -60,14 +60,14 @@ class HeldModel:
     @cached_property
     def encoders(self) -> Sequence[torch.nn.Module]:
         """Every module that is not part of the language model."""
-        language = language_model(self.module)
-        # In Transformers' backend that is a view, with all of the model's children.
-        inner = getattr(language, "model", None)
-        reading = {*language.modules()}
-        if language is not self.module and {*self.module.children()} <= reading:
-            heads = [m for m in self.module.children() if m is not self.module.model]
-            reading = {m for part in (inner, *heads) if part for m in part.modules()}
-        return [m for m in self.module.modules() if m not in reading]
+        modules, language = list(self.module.modules()), language_model(self.module)
+        parts = [language]
+        if language not in modules and getattr(language, "model", None) is not None:
+            # Transformers' backend gives a view, which has the encoders as children.
+            heads = (m for m in self.module.children() if m is not self.module.model)
+            parts = [language.model, *heads]
+        reading = {module for part in parts for module in part.modules()}
+        return [module for module in modules if module not in reading]
 
     @cached_property
     def calibration_tokens(self) -> list[int]:

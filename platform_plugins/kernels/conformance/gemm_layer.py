@@ -12,7 +12,7 @@ from platform_plugins.kernels.quantized.weight import PackedWeight
 
 _BATCH_SIZES = (1, 4, 16, 32, 64, 128, 512)  # one for each tile that a kernel may pick
 # A kernel picks its tile by the rows for each expert, so a layer may have thousands.
-_MOST_EXPERT_ROWS = 1 << 15
+_MOST_EXPERT_ROWS = 1 << 14
 _SLICE = 1 << 23  # weights in float32 at a time
 _INPUT_SCALE = 1 / 16  # so that no sound layer overflows float16
 # Rounding is `check_gemm`'s concern. Trained weights must never fail by it here.
@@ -38,7 +38,7 @@ def _check_experts(
     gemm: QuantizedGemm, weight: PackedWeight, x: torch.Tensor
 ) -> str | None:
     """All experts multiply the same tokens, and the first, middle and last are read."""
-    count = weight.num_experts
+    count = len(weight.data)
     outputs: dict[int, list[torch.Tensor]] = {0: [], count // 2: [], count - 1: []}
     for size in _BATCH_SIZES:
         if size > 1 and size * count > _MOST_EXPERT_ROWS:

@@ -110,3 +110,8 @@ def moe_align_block_size(
 @stands_in_for("_moe_C::moe_sum")
 def moe_sum(input, output, **_):
     output.copy_(input.float().sum(1))
+
+
+_aten = torch.library.Library("aten", "IMPL")
+# cuBLAS can hand out its fp32 sums, and torch has no such matmul for the CPU.
+_aten.impl("mm.dtype", lambda a, b, dtype: (a.float() @ b.float()).to(dtype), "CPU")
