@@ -18,6 +18,7 @@ GROUPS = {
         comparisons.small_floats,
         comparisons.scaling,
         guards.guards,
+        guards.preflight,
     )
 }
 

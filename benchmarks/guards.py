@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks import load, watch
+from benchmarks import load, models, watch
 from benchmarks.report import Comparison, take_turns
 from tests.support.models import SMOLLM2
 from tests.support.server import Server
@@ -53,6 +53,20 @@ def guards(args, model=SMOLLM2, flags=()):
         yield Comparison(
             f"Guards on / off, {name}", unit, *figures, 0.91, less_is_better=True
         )
+
+
+def preflight(args):
+    def start(model, flag):
+        with Server(model, flag, fresh=True, show_log=False) as server:
+            return server.startup_seconds
+
+    files = {"135M": SMOLLM2, "1B AWQ": models.large_awq(args.folder)}
+    for name, model in files.items():
+        on, off = (partial(start, model, f) for f in ("--preflight", "--no-preflight"))
+        on()  # fills the caches
+        times = take_turns(on, off, -(-args.rounds // 2))
+        name = f"Preflight on / off, start-up of {name}"
+        yield Comparison(name, "s", *times, 0.91, less_is_better=True)
 
 
 def _ordinary_chats(server, rounds):

@@ -28,10 +28,7 @@ NODES = [
 ]
 NOT_VLLMS = {
     *("_C", "_moe_C", "_is_avx512_bf16_supported", "_linear_pointwise"),
-    *(
-        "_reorder_linear_weight",
-        "_tied_weights_keys",
-    ),
+    *("_reorder_linear_weight", "_tied_weights_keys", "_encode_wide"),
     *("_asdict", "_exit", "_max_workers", "_option_string_actions", "disabled"),
     *("_buffers", "_parameters", "_make_wrapper_subclass", "_from_config"),
     "advance",

@@ -68,19 +68,19 @@ def test_attention(monkeypatch):
 
 
 def test_a_setting_that_is_fast_but_wrong_is_passed_over(monkeypatch):
-    run = kernels.multiply.run
+    run, fastest = kernels.multiply.run, gemm_16().num_stages + 2
 
     def race(*args, **kwargs):
         run(*args, **kwargs)
-        if gemm_16().num_stages == 2:
+        if gemm_16().num_stages == fastest:
             args[3][0] = 0
 
     monkeypatch.setattr(kernels.multiply, "run", race)
-    card_that_likes(monkeypatch, gemm_16, num_stages=2)
+    card_that_likes(monkeypatch, gemm_16, num_stages=fastest)
     (slot,) = (slot for slot in slots(CPU, SMALL) if slot.name == "gemm/16")
     outcome = search("sm_90", replace(slot, checks=slot.checks[:1]))
-    assert outcome.changes == {"num_stages": 3}
-    assert "{'num_stages': 2} failed int4" in outcome.passed_over[0]
+    assert outcome.changes == {"num_stages": fastest - 1}
+    assert f"{{'num_stages': {fastest}}} failed int4" in outcome.passed_over[0]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -98,10 +98,13 @@ def _widen(module: torch.nn.Module, undo: ExitStack) -> None:
         undo.enter_context(replaced(module, "_forward_method", module.forward_native))
     for name in [name for name, held in vars(module).items() if held is torch.float16]:
         undo.enter_context(replaced(module, name, torch.float32))
-    weights = [w for w in module.parameters(recurse=False) if w.dtype == torch.float16]
-    for weight in weights:
-        undo.callback(setattr, weight, "data", weight.data)
-        weight.data = weight.data.float()
+    weights = {
+        name: weight
+        for name, weight in module.named_parameters(recurse=False)
+        if weight.dtype == torch.float16
+    }
+    for name, weight in weights.items():
+        undo.enter_context(replaced(module, name, weight.float()))
     if weights:
         undo.enter_context(module.register_forward_pre_hook(_widen_inputs))
 
