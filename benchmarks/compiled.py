@@ -14,7 +14,6 @@ from unittest import mock
 
 import torch
 
-from platform_plugins.attention.stock import TRITON_ATTN
 from platform_plugins.kernels.conformance.attention import TRITON_PAGED
 from platform_plugins.kernels.conformance.attention_cases import Case
 from platform_plugins.kernels.conformance.attention_inputs import build
@@ -26,6 +25,8 @@ WIDTH = 4096
 
 
 def attention(requests):
+    from platform_plugins.attention.stock import TRITON_ATTN
+
     inputs, _ = build(
         Case("", requests, 32, 8, 128), torch.float16, torch.device("cpu")
     )
@@ -65,7 +66,10 @@ def as_vllm_sees(chip):
         is_device_capability_family=lambda family: chip == f"sm_{family}",
         fp8_dtype=lambda: torch.float8_e4m3fn,
     )
-    rocm = SimpleNamespace(on_gfx1x=lambda: chip.startswith(("gfx11", "gfx12")))
+    rocm = SimpleNamespace(
+        on_gfx1x=lambda: chip.startswith(("gfx11", "gfx12")),
+        on_gfx950=lambda: chip == "gfx950",
+    )
     with ExitStack() as stack:
         for module in (triton_w4a16, triton_unified_attention):
             stack.enter_context(mock.patch.object(module, "current_platform", platform))
@@ -96,6 +100,7 @@ def main():
     parser.add_argument("--chips", nargs="+", choices=TARGETS, default=default)
     args = parser.parse_args()
     # With a card hidden on purpose, vLLM keeps Triton although it finds no driver.
+    # It looks at import, so its kernels are imported only after this.
     os.environ.update(VLLM_PLATFORM_HARDWARE="none", CUDA_VISIBLE_DEVICES="")
     jobs = {
         "Attention, decode": attention(((1, 512),) * 8),

@@ -1,6 +1,8 @@
 """The quantized matmuls compile for each chip, with the settings that the chip gets."""
 
 import re
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -140,3 +142,10 @@ def test_a_new_token_count_compiles_nothing_new():
 
 def test_every_row_of_the_table_has_a_target():
     assert {find_chip(name).family for name in TARGETS} == set(launch_settings())
+
+
+@pytest.mark.full
+def test_the_manuals_table_of_compiled_code_can_be_printed():
+    command = [sys.executable, "-m", "benchmarks.compiled", "--chips", *QUICK]
+    table = subprocess.check_output(command, text=True)
+    assert [table.count(f"| {chip} |") for chip in QUICK] == [4, 4]
