@@ -1,6 +1,11 @@
 """Counts what the compiler makes of our Triton kernels and of vLLM's, for each chip.
 
-It needs no GPU. These are properties of the code, and not speeds.
+It needs no GPU. These are properties of the code, and not speeds. They are in float16,
+for Llama 3 8B's heads and a 4096 x 4096 layer.
+
+Resident warps are for one streaming multiprocessor, or one of AMD's SIMDs. Bytes loaded
+adds up one thread's loads from global memory as they stand in the code, so it grows
+with the tile and the pipeline. A load can move 16 bytes at most.
 """
 
 import argparse

@@ -145,7 +145,7 @@ def test_every_row_of_the_table_has_a_target():
 
 
 @pytest.mark.full
-def test_the_manuals_table_of_compiled_code_can_be_printed():
+def test_the_counts_of_compiled_code_can_be_printed():
     command = [sys.executable, "-m", "benchmarks.compiled", "--chips", *QUICK]
     table = subprocess.check_output(command, text=True)
     assert [table.count(f"| {chip} |") for chip in QUICK] == [4, 4]
