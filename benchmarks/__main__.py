@@ -14,6 +14,7 @@ GROUPS = {
     for group in (
         *NEED_LLAMA,
         comparisons.unquantized,
+        comparisons.plain_experts,
         comparisons.four_bits,
         comparisons.small_floats,
         comparisons.scaling,

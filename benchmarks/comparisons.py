@@ -8,7 +8,7 @@ from benchmarks import load, models
 from benchmarks.cpu_serving import resident_gib
 from benchmarks.peers import BatchedTransformers, llama_server
 from benchmarks.report import Comparison, take_turns
-from tests.support.models import SMOLLM2
+from tests.support.models import GRANITE_EXPERTS, SMOLLM2
 from tests.support.server import Server
 
 STARTUP_GOAL_SECONDS = 30
@@ -68,6 +68,17 @@ def unquantized(args):
         ours(4)
         rates = take_turns(ours, partial(faster.output_rate, 16), args.rounds)
     yield Comparison("135M / batched Transformers, 16 at once", "tokens/s", *rates, 2.0)
+
+
+def plain_experts(args):
+    peer = partial(BatchedTransformers(GRANITE_EXPERTS, "float32").output_rate, 1, 64)
+    with serve(GRANITE_EXPERTS, "--max-model-len", 4096) as server:
+        ours = partial(load.output_rate, server.url, 1, 64)
+        ours()
+        rates = take_turns(ours, peer, args.rounds)
+    yield Comparison(
+        "Granite's experts / Transformers, 1 at once", "tokens/s", *rates, 2.0
+    )
 
 
 def four_bits(args):

@@ -39,7 +39,7 @@ class NativeGemm(QuantizedGemm):
             return f"does not read {weight.encoding.name}"
         if weight.in_features % panels.COLUMN_MULTIPLE:
             return f"needs a multiple of {panels.COLUMN_MULTIPLE} input features"
-        if weight.group_size % panels.GROUP_MULTIPLE:
+        if weight.scales is not None and weight.group_size % panels.GROUP_MULTIPLE:
             return f"needs a group size that is a multiple of {panels.GROUP_MULTIPLE}"
         if weight.scales is not None and weight.scales.dtype not in panels.SCALE_DTYPES:
             return f"does not read scales in {weight.scales.dtype}"

@@ -59,6 +59,7 @@ INLINE Floats add_pair_once(Floats sums, Words weights, const float *x) {
 
 INLINE Words decode_pair(int bits, const Words *words, int pair, const Shorts table[2],
                          float zero) {
+  if (format.kind == PAIRED) return words[pair];
   const int column = pair / 4 * 8 + pair % 4;
   const Words low = code_at(words, bits, column), high = code_at(words, bits, column + 4);
   if (bits == 8) {

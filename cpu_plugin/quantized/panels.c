@@ -24,6 +24,8 @@ enum {
   BOOK = -2,    // the same, but picked from Layout.book: only their top bits are stored
   FLOAT8 = -3,  // E4M3, interleaved by bytes instead of words
   FLOAT4 = -4,  // LEVELS whose top bit is a sign
+  PLAIN = -5,   // float16 or float32, interleaved by values
+  PAIRED = -6,  // bfloat16: a word holds columns i and i + 4 of eight
 };
 
 // A number for each array in a row's header.
@@ -241,6 +243,12 @@ INLINE Floats integer_weights(const Words *words, int column, const Group *group
 
 INLINE Floats float_weights(const Layout *layout, const Words *words, int column) {
   if (format.kind == FLOAT8) return float8_column(words, column);
+  if (format.kind == PLAIN)
+    return load(words, column * LANES, CHUNK * LANES, format.code_bits == 16 ? FLOAT16 : FLOAT32);
+  if (format.kind == PAIRED) {
+    const Words pair = words[column / 8 * 4 + column % 4];
+    return (Floats)(column % 8 < 4 ? pair << 16 : pair & 0xffff0000);
+  }
   const Words code = code_at(words, 4, column);
   return format.kind == FLOAT4 ? look_up_float4(layout->levels, code)
                                : look_up_levels(layout->levels, code & 15);
@@ -256,7 +264,7 @@ static void decode(Panel panel, int start, int stop, Floats *restrict columns) {
   const Words *later_header = panel.header + TILE_PANELS * layout->header_words;
   Group group = before_span(panel, start);
   for (int k = start; k < stop; k += CHUNK, next += stored) {
-    Words words[8];
+    Words words[CHUNK];
     UNROLL for (int i = 0; i < bits; i++) {
       if (kind == BOOK) {
         Words signs = stored ? *next << (3 - i) & 0x88888888 : (Words){0};
@@ -271,7 +279,7 @@ static void decode(Panel panel, int start, int stop, Floats *restrict columns) {
       if (i % format.span == 0) next_span(panel, &group);
       columns[k - start + i] =
           kind > 0 ? integer_weights(words, i, &group)
-                   : float_weights(layout, kind == FLOAT8 ? next : words, i) * group.scale;
+                   : float_weights(layout, bits >= 8 ? next : words, i) * group.scale;
     }
   }
 }
@@ -346,12 +354,12 @@ static void choose_path(Product *product, Type x_type, int64_t num_tokens) {
 #ifdef HAS_PAIRS
   const Layout *layout = product->first.layout;
   // Only AMD's instruction has been measured to beat two fp32 multiplications.
-  if (format.kind == BOOK || format.kind == FLOAT8 || !__builtin_cpu_is("amd") ||
-      !__builtin_cpu_supports("avx512bf16")) return;
+  if (format.kind == BOOK || format.kind == FLOAT8 || format.kind == PLAIN ||
+      !__builtin_cpu_is("amd") || !__builtin_cpu_supports("avx512bf16")) return;
   // Twice the products pay only where decoding is most of the work.
   if (x_type == FLOAT16 && num_tokens == 1 && format.code_bits == 4) product->parts = 2;
   if (x_type == BFLOAT16) product->parts = 1;
-  if (product->parts) fill_table(layout, product->table);
+  if (product->parts && format.kind != PAIRED) fill_table(layout, product->table);
 #endif
 }
 

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 from cpu_plugin.quantized.rows import Rows, take_apart
-from platform_plugins.kernels.quantized.weight import FP8, NVFP4, PackedWeight
+from platform_plugins.kernels.quantized.weight import NVFP4, PackedWeight
 
 SCALE_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 COLUMN_MULTIPLE = 32
@@ -27,8 +27,17 @@ _FIELDS = (
     "picks_low",
     "picks_high",
 )
-_LEVELS, _BOOK, _FLOAT8, _FLOAT4 = -1, -2, -3, -4
-_SMALL_FLOATS = {"fp8": _FLOAT8, "nvfp4": _FLOAT4, "MXFP4": _FLOAT4}
+_LEVELS, _BOOK, _FLOAT8, _FLOAT4, _PLAIN, _PAIRED = -1, -2, -3, -4, -5, -6
+_FLOAT_KINDS = {
+    "fp8": _FLOAT8,
+    "nvfp4": _FLOAT4,
+    "MXFP4": _FLOAT4,
+    "F16": _PLAIN,
+    "F32": _PLAIN,
+    "BF16": _PAIRED,
+}
+# These interleave values instead of words, so that one load widens a column.
+_NARROW_UNITS = {"fp8": torch.uint8, "F16": torch.int16}
 
 _SLICE_WEIGHTS = 1 << 19
 
@@ -52,6 +61,7 @@ def pack(weight: PackedWeight, lanes: int) -> Panels:
         words.new_empty(len(experts), num_panels, words.shape[1], lanes)
         for words in _words(sample)
     )
+    unit = _NARROW_UNITS.get(weight.encoding.name)
     # In slices, because unpacked codes are several times the size of the weight.
     step = max(1, _SLICE_WEIGHTS // (lanes * weight.in_features))
     for index, expert in enumerate(experts):
@@ -60,10 +70,9 @@ def pack(weight: PackedWeight, lanes: int) -> Panels:
             for panels, words in zip((codes, headers), _words(rows), strict=True):
                 whole = F.pad(words, (0, 0, 0, -len(words) % lanes))
                 target = panels[index, start : start + step]
-                if panels is codes and weight.encoding == FP8:
-                    # It interleaves bytes, so that one load widens a column.
-                    whole = whole.view(torch.uint8)
-                    target = target.view(torch.uint8).view(len(target), -1, lanes)
+                if panels is codes and unit:
+                    whole = whole.view(unit)
+                    target = target.view(unit).view(len(target), -1, lanes)
                 target.copy_(whole.unflatten(0, (-1, lanes)).mT)
     return Panels(_layout(weight, sample), codes, headers)
 
@@ -90,7 +99,7 @@ def format_of(weight: PackedWeight) -> str:
     groups_in_block = weight.in_features // size // scales.count
     kind = _BOOK if picks else _LEVELS if rows.levels else rows.codes.bits
     numbers = {
-        "kind": _SMALL_FLOATS.get(weight.encoding.name, kind),
+        "kind": _FLOAT_KINDS.get(weight.encoding.name, kind),
         "code_bits": rows.codes.bits,
         "picks_per_word": 8 * picks.count // weight.in_features if picks else 0,
         "log2_block_groups": (groups_in_block - 1).bit_length(),

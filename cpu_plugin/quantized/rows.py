@@ -9,6 +9,7 @@ from platform_plugins.kernels.quantized.code_book_types import (
     CODE_BOOK_TYPES,
     code_book,
 )
+from platform_plugins.kernels.quantized.dequantize import FLOAT_TYPES
 from platform_plugins.kernels.quantized.fields import bit_fields
 from platform_plugins.kernels.quantized.scalar_types import FP4_LEVELS, SCALAR_TYPES
 from platform_plugins.kernels.quantized.weight import (
@@ -29,6 +30,8 @@ _CODE_BITS = {
         5: ("Q5_0", "Q5_1", "Q5_K"),
         6: ("Q6_K",),
         8: ("int8", "Q8_0", "fp8"),
+        16: ("F16", "BF16"),
+        32: ("F32",),
     }.items()
     for name in names
 }
@@ -66,6 +69,8 @@ def take_apart(weight: PackedWeight) -> Rows:
         return _integer_rows(weight)
     if weight.encoding == FP8:
         return _float8_rows(weight)
+    if weight.encoding in FLOAT_TYPES:
+        return _plain_rows(weight)
     blocks = weight.data.reshape(-1, weight.encoding.block_bytes)
     if weight.encoding == NVFP4:
         header = _fields(weight, scales=weight.scales, steps=blocks[:, 0])
@@ -89,6 +94,15 @@ def _float8_rows(weight: PackedWeight) -> Rows:
     # panels.c reads a code as a float16, whose exponent's bias is larger by 8.
     header = _fields(weight, scales=weight.scales.float() * 256)
     return Rows(Field(weight.data, 8), header, torch.float32)
+
+
+def _plain_rows(weight: PackedWeight) -> Rows:
+    values = weight.data.view(FLOAT_TYPES[weight.encoding])
+    if values.dtype == torch.bfloat16:  # in the pairs that pairs.h multiplies
+        values = values.unflatten(1, (-1, 2, 4)).mT
+    ones = torch.ones(weight.out_features, dtype=torch.float32, device=values.device)
+    header = _fields(weight, scales=ones)
+    return Rows(_field(weight, values, 8 * values.itemsize), header, torch.float32)
 
 
 def _scalar_rows(weight: PackedWeight, blocks: torch.Tensor) -> Rows:

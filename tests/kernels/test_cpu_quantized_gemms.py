@@ -11,7 +11,11 @@ from cpu_plugin.quantized import library, panels
 from cpu_plugin.quantized.native import NativeGemm
 from cpu_plugin.quantized.rows import READABLE
 from platform_plugins.kernels.quantized import portable
-from platform_plugins.kernels.quantized.dequantize import ENCODINGS, dequantize
+from platform_plugins.kernels.quantized.dequantize import (
+    ENCODINGS,
+    FLOAT_TYPES,
+    dequantize,
+)
 from platform_plugins.kernels.quantized.samples import random_weight
 from platform_plugins.kernels.quantized.weight import INT4, PackedWeight
 
@@ -121,13 +125,25 @@ def test_a_bad_value_spoils_its_own_outputs_and_no_others(gemm, value):
     )
 
 
+@each_gemm
+@pytest.mark.parametrize("name", ["F16", "BF16", "F32"])
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("value", [torch.inf, torch.nan])
+def test_so_does_a_bad_plain_weight(gemm, name, dtype, value):
+    weight = random_weight(name, 20, 64, seed=0)
+    weight.data.view(FLOAT_TYPES[weight.encoding])[5, 37] = value
+    for x in (activations(count, 64, dtype=dtype) for count in (1, 9)):
+        is_finite = make(gemm, weight, dtype)(x).isfinite()
+        assert torch.equal(is_finite, (torch.arange(20) != 5).expand(len(x), -1))
+
+
 def experts_in_float64(x, weight, ids):
     every = x.double() @ dequantize(weight).double().mT
     return every[ids.long(), torch.arange(len(x))] * (ids >= 0).unsqueeze(1)
 
 
 @each_gemm
-@pytest.mark.parametrize("name", ["int4", "Q6_K", "IQ2_S"])
+@pytest.mark.parametrize("name", ["int4", "Q6_K", "IQ2_S", "F16", "BF16", "F32"])
 @pytest.mark.parametrize("ids", [[], [-1], [3, 0, -1, 3], [2, -1, 0, 2] * 70 + [1]])
 def test_experts(gemm, name, ids):
     weight = random_weight(name, 70, 256, seed=0, group_size=32, num_experts=4)
@@ -193,7 +209,7 @@ def test_weights_stay_packed(name):
 @pytest.mark.parametrize(
     ("weight", "cause"),
     [
-        (random_weight("F16", 1, 32, seed=0), "does not read F16"),
+        (random_weight("TQ1_0", 1, 256, seed=0), "does not read TQ1_0"),
         (random_weight("int8", 1, 48, seed=0), "multiple of 32 input features"),
         (random_weight("int4", 1, 32, seed=0, group_size=8), "group size"),
         (random_weight("int4", 1, 32, seed=0, scale_dtype=torch.float64), "float64"),

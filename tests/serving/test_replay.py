@@ -62,7 +62,10 @@ class TestDense:
 @full
 @pytest.mark.parametrize(
     "name",
-    ["qwen3", "gemma3_text", "gpt2", "llama Q4_K_M", "qwen3_5_moe_text Q4_K_M"],
+    [
+        *("qwen3", "gemma3_text", "gpt2", "qwen3_moe"),
+        *("llama Q4_K_M", "qwen3_5_moe_text Q4_K_M"),
+    ],
 )
 def test_it_changes_no_bit(checkpoints, tmp_path, name):
     if " " in name:
