@@ -14,7 +14,7 @@ from tests.support.versions import IS_VLLM_0_35
 pytestmark = pytest.mark.serverless
 
 _FLOAT32 = {"dtype": "float32", "quantization": "compressed-tensors/mxfp4"}
-# Each of these stopped a server, or changed its kernels, in an earlier release.
+# Each of these has stopped a server, or changed its kernels.
 REPORTED = {
     "rtx3090": [
         {"cache": "fp8"},
@@ -35,6 +35,14 @@ REPORTED = {
         _FLOAT32 | {"load format": "dummy"},
         _FLOAT32 | {"model": "experts", "lora": True},
         _FLOAT32 | {"model": "hybrid", "speculation": "mtp"},
+    ],
+    "rtx4090": [
+        {
+            "model": "mla",
+            "dtype": "bfloat16",
+            "quantization": "modelopt",
+            "speculation": "mtp",
+        },
     ],
     "h100": [
         {"cache": "fp8_e5m2"},
@@ -85,7 +93,7 @@ def rows_seen(matrix):
 
 
 @pytest.mark.parametrize(
-    "chip", ["rtx3090", *(pytest.param(c, marks=full) for c in ("t4", "a100", "h100"))]
+    "chip", [c if c == "rtx3090" else pytest.param(c, marks=full) for c in REPORTED]
 )
 def test_reported_cases(files, chip):
     some = Matrix(files).run(chip, [DEFAULTS | case for case in REPORTED[chip]])

@@ -107,8 +107,8 @@ class CheckedLoader(BaseModelLoader):
             unfilled = markers.collect(planted)
         names = stream.names
         missing = [naming.missing_name(shard, model, names) for shard in unfilled]
-        if fault := stream.narrowed_without_scale():
-            self._report(fault)
+        if fault := stream.narrowed_without_scale(with_head=self._is_whole):
+            self._report_lack(fault)
         elif missing := [name for name in dict.fromkeys(missing) if name not in names]:
             self._report_lack(_explain_missing(missing, stream, model_config))
         # Padding that nothing filled can hold NaN too, so the checkpoint has to agree.

@@ -91,8 +91,9 @@ class Stream:
     def note_narrowed(self, tensor: torch.Tensor) -> None:
         self._narrowed.append(self._name_of(tensor))
 
-    def narrowed_without_scale(self) -> str | None:
-        return next(filter(None, map(self._left_plain, self._narrowed)), None)
+    def narrowed_without_scale(self, with_head: bool = True) -> str | None:
+        names = (n for n in self._narrowed if with_head or "head." not in n)
+        return next(filter(None, map(self._left_plain, names)), None)
 
     def foreign_files(self) -> str | None:
         """Of files that are damaged, or that hold something other than a model."""
