@@ -31,6 +31,7 @@ HARDWARE = Hardware(
     ),
     dense_gemms=(
         Kernel("onednn", "cpu_plugin.dense.OneDnnGemm"),
+        Kernel("native_dense", "cpu_plugin.dense.NativeDenseGemm"),
         Kernel("fbgemm", "cpu_plugin.dense.FbgemmGemm"),
         Kernel("portable", "cpu_plugin.dense.PortableGemm"),
     ),

@@ -4,6 +4,7 @@ import os
 import sys
 from typing import TYPE_CHECKING
 
+import psutil
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import Platform
 
@@ -92,6 +93,12 @@ class CpuPluginPlatform(TritonlessPlatform, CpuPlatform):
     def update_block_size_for_backend(cls, vllm_config: "VllmConfig") -> None:
         # CpuPlatform's blocks of 128 suit its own kernel, and miss short prefixes.
         super(CpuPlatform, cls).update_block_size_for_backend(vllm_config)
+
+    @classmethod
+    def get_current_memory_usage(cls, device: object = None) -> float:
+        # CpuPlatform counts the whole machine's, and so other processes' too.
+        memory = psutil.Process().memory_info()
+        return memory.rss - memory.shared
 
     @classmethod
     def row_scan(cls) -> "RowScan":

@@ -52,6 +52,8 @@ def built(source: Path, capability: str | None = None, **macros: object) -> Path
     capability = capability or torch.backends.cpu.get_cpu_capability()
     defines = (f"-D{name}={value}" for name, value in macros.items())
     flags = (*_FLAGS, *_VECTOR_FLAGS.get(capability, ()), *defines)
+    if capability == "AVX512" and torch.cpu._is_vnni_supported():
+        flags += ("-mavx512vnni",)
     headers = sorted({*_HERE.glob("*.h"), *source.parent.glob("*.h")})
     texts = [file.read_bytes() for file in (source, *headers)]
     key = repr((texts, flags, platform.machine(), platform.libc_ver()))

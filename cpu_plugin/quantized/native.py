@@ -16,7 +16,7 @@ _BAD_INDEX, _NO_MEMORY = 1, 2
 
 
 class NativeGemm(QuantizedGemm):
-    """Decodes weights exactly, in registers, and sums their products in float32."""
+    """Decodes weights exactly, in registers. pairs.h says how it rounds inputs."""
 
     codes: torch.Tensor
     headers: torch.Tensor

@@ -25,7 +25,7 @@ enum {
   FLOAT8 = -3,  // E4M3, interleaved by bytes instead of words
   FLOAT4 = -4,  // LEVELS whose top bit is a sign
   PLAIN = -5,   // float16 or float32, interleaved by values
-  PAIRED = -6,  // bfloat16: a word holds columns i and i + 4 of eight
+  PAIRED = -6,  // bfloat16, in pairs as integer codes are
 };
 
 // A number for each array in a row's header.
@@ -66,6 +66,11 @@ typedef struct {
   int left;  // columns
 } Group;
 
+typedef uint16_t Shorts __attribute__((vector_size(4 * LANES), aligned(4)));
+
+// Of a token's inputs in a span. They lie after its row.
+typedef struct { float unit, sum; } Span;
+
 // Up to BATCH rows of the input that use one expert.
 typedef struct { int64_t expert, num_tokens; const int64_t *tokens; } Batch;
 
@@ -79,6 +84,10 @@ typedef struct {
 
 INLINE int64_t count_panels(const Layout *layout) {
   return (layout->out_features + LANES - 1) / LANES;
+}
+
+INLINE Span *spans_of(const Layout *layout, const float *row) {
+  return (Span *)(row + layout->in_features);
 }
 
 // Of a code once it has been read, or picked from a book.
@@ -209,30 +218,42 @@ static Words pick_codes(const Layout *layout, const Words *header, int column) {
   return codes;
 }
 
-// The code of a chunk's column, in the lowest bits. Those above it are not cleared.
-INLINE Words code_at(const Words *words, int bits, int column) {
-  const int word = column * bits / 32, shift = column * bits % 32;
-  const Words code = words[word] >> shift;
-  return shift + bits > 32 ? code | words[word + 1] << (32 - shift) : code;
+// Columns i and i + 4 of every eight are a pair. The lower halves of a chunk's words hold
+// the pairs' first codes end to end, and the upper halves their second.
+INLINE int pair_of(int column) { return column / 8 * 4 + column % 4; }
+INLINE int half_of(int column) { return column / 4 % 2; }
+
+// Both codes, in the lowest bits of their halves. Those above them are not cleared.
+INLINE Shorts pair_at(const Words *words, int pair) {
+  const int word = pair * code_width() / 16, shift = pair * code_width() % 16;
+  const Shorts codes = (Shorts)words[word] >> shift;
+  return shift + code_width() > 16 ? codes | (Shorts)words[word + 1] << (16 - shift) : codes;
+}
+
+// Likewise, for one column.
+INLINE Words code_at(const Words *words, int column) {
+  const int bit = pair_of(column) * code_width(), half = 16 * half_of(column);
+  if (bit % 16 + code_width() > 16) return (Words)pair_at(words, pair_of(column)) >> half;
+  return words[bit / 16] >> (half + bit % 16);
 }
 
 // How far above the lowest bit a column's code lies, in its half of a word.
 INLINE int place_in_half(int column) {
-  const int shift = column * code_width() % 32;
-  return shift + code_width() > 32 ? 0 : shift % 16;
+  const int shift = pair_of(column) * code_width() % 16;
+  return shift + code_width() > 16 ? 0 : shift;
 }
 
 // A column's code, left at that place, which saves most of the shifts.
 INLINE Words code_in_place(const Words *words, int column) {
-  const int bits = code_width(), shift = column * bits % 32;
-  const Words code = shift + bits > 32 ? code_at(words, bits, column)
-                                       : words[column * bits / 32] >> (shift & 16);
-  return code & ((1 << bits) - 1) << place_in_half(column);
+  const int bits = code_width(), place = place_in_half(column);
+  const Words code = place ? words[pair_of(column) * bits / 16] >> 16 * half_of(column)
+                           : code_at(words, column);
+  return code & ((1 << bits) - 1) << place;
 }
 
 INLINE Floats integer_weights(const Words *words, int column, const Group *group) {
   const int bits = code_width();
-  const Floats code = to_floats(code_at(words, bits, column) & ((1 << bits) - 1));
+  const Floats code = to_floats(code_at(words, column) & ((1 << bits) - 1));
   if (format.bits.scales == 32) return (code - group->zero) * group->scale;
   // With a 16-bit scale, each of these products is exact.
   const Floats offset = format.bits.offsets ? group->offset : -group->zero * group->scale;
@@ -246,40 +267,42 @@ INLINE Floats float_weights(const Layout *layout, const Words *words, int column
   if (format.kind == PLAIN)
     return load(words, column * LANES, CHUNK * LANES, format.code_bits == 16 ? FLOAT16 : FLOAT32);
   if (format.kind == PAIRED) {
-    const Words pair = words[column / 8 * 4 + column % 4];
-    return (Floats)(column % 8 < 4 ? pair << 16 : pair & 0xffff0000);
+    const Words pair = words[pair_of(column)];
+    return (Floats)(half_of(column) ? pair & 0xffff0000 : pair << 16);
   }
-  const Words code = code_at(words, 4, column);
+  const Words code = code_at(words, column);
   return format.kind == FLOAT4 ? look_up_float4(layout->levels, code)
                                : look_up_levels(layout->levels, code & 15);
+}
+
+// A tile's panels are read in turn, so this fetches the same chunk of the next tile.
+INLINE void prefetch_later(Panel panel, int panels_ahead, int chunk) {
+  const int num_chunks = panel.layout->in_features / CHUNK, words = panel.layout->header_words;
+  const Words *codes = panel.codes + (panels_ahead * num_chunks + chunk) * format.code_bits;
+  UNROLL for (int i = 0; i < format.code_bits; i++)
+    if (i * sizeof(Words) % CACHE_LINE == 0) __builtin_prefetch(codes + i, 0, 2);
+  __builtin_prefetch(panel.header + panels_ahead * words + MIN(chunk, words), 0, 2);
 }
 
 // Decodes columns [start, stop).
 static void decode(Panel panel, int start, int stop, Floats *restrict columns) {
   const Layout *layout = panel.layout;
-  const int kind = format.kind, bits = code_width(), stored = format.code_bits;
+  const int kind = format.kind, stored = format.code_bits;
   const Words *next = panel.codes + start / CHUNK * stored;
-  // Slabs visit a tile's panels in turn, so they fetch the same place in the next tile.
-  const int64_t ahead = layout->in_features / CHUNK * stored * TILE_PANELS;
-  const Words *later_header = panel.header + TILE_PANELS * layout->header_words;
   Group group = before_span(panel, start);
   for (int k = start; k < stop; k += CHUNK, next += stored) {
-    Words words[CHUNK];
-    UNROLL for (int i = 0; i < bits; i++) {
-      if (kind == BOOK) {
-        Words signs = stored ? *next << (3 - i) & 0x88888888 : (Words){0};
-        words[i] = pick_codes(layout, panel.header, k + 8 * i) | signs;
-        continue;
-      }
-      if (i * sizeof(Words) % CACHE_LINE == 0) __builtin_prefetch(next + ahead + i, 0, 2);
-      words[i] = next[i];
+    prefetch_later(panel, TILE_PANELS, k / CHUNK);
+    Words picked[4];
+    UNROLL for (int i = 0; kind == BOOK && i < 4; i++) {
+      const Words signs = stored ? *next << (3 - i) & 0x88888888 : (Words){0};
+      picked[i] = pick_codes(layout, panel.header, k + 8 * i) | signs;
     }
-    __builtin_prefetch(later_header + MIN(k / CHUNK, layout->header_words), 0, 2);
+    const Words *words = kind == BOOK ? picked : next;
     UNROLL for (int i = 0; i < CHUNK; i++) {
       if (i % format.span == 0) next_span(panel, &group);
       columns[k - start + i] =
           kind > 0 ? integer_weights(words, i, &group)
-                   : float_weights(layout, bits >= 8 ? next : words, i) * group.scale;
+                   : float_weights(layout, words, i) * group.scale;
     }
   }
 }
@@ -321,12 +344,8 @@ static void sum_tile(const Tile *tile, Floats totals[][TILE_PANELS]) {
   }
 }
 
-#include "lone.h"
-
-#if LANES == 16 && !defined(__clang__) && __GNUC__ >= 10
-#define HAS_PAIRS
 #include "pairs.h"
-#endif
+#include "lone.h"
 
 // One call's arguments, with its input as the tiles read it.
 typedef struct {
@@ -335,43 +354,30 @@ typedef struct {
   const void *bias;
   void *out;
   Type bias_type, out_type;
-  int parts;  // bfloat16 values for each input, or 0 for a float32
-  uint16_t table[64];
-  ByteLevels levels;
+  int is_16_bit;
+  Words level_bytes;
 } Product;
 
 // Looking a code book up takes far longer than anything that lone.h would save.
-INLINE int is_lone(const Product *product, Batch batch) {
-  return batch.num_tokens <= LONE_TOKENS && !product->parts && format.kind != BOOK;
-}
+INLINE int is_lone(Batch batch) { return batch.num_tokens <= LONE_TOKENS && format.kind != BOOK; }
 
-// The spare floats hold what lone.h and pairs.h add, and spread the rows over the cache's sets.
+// Pairs would round float32 inputs more coarsely than their own type does.
+INLINE int is_in_pairs(const Product *product) { return can_pair() && product->is_16_bit; }
+
+// The spare floats hold the spans, and spread the rows over the cache's sets.
 INLINE int64_t input_stride(const Layout *layout) {
-  return layout->in_features + (layout->in_features / 256 + 1) * 16;
+  return (layout->in_features + 2 * layout->in_features / format.span + 15) / 16 * 16 | 16;
 }
 
-static void choose_path(Product *product, Type x_type, int64_t num_tokens) {
-#ifdef HAS_PAIRS
-  const Layout *layout = product->first.layout;
-  // Only AMD's instruction has been measured to beat two fp32 multiplications.
-  if (format.kind == BOOK || format.kind == FLOAT8 || format.kind == PLAIN ||
-      !__builtin_cpu_is("amd") || !__builtin_cpu_supports("avx512bf16")) return;
-  // Twice the products pay only where decoding is most of the work.
-  if (x_type == FLOAT16 && num_tokens == 1 && format.code_bits == 4) product->parts = 2;
-  if (x_type == BFLOAT16) product->parts = 1;
-  if (product->parts && format.kind != PAIRED) fill_table(layout, product->table);
-#endif
-}
-
-static void prepare_input(const Product *product, const void *x, Type type, int64_t token) {
+static void prepare_input(const Product *product, Batch batch, int64_t token, const void *x,
+                          Type type) {
   const Layout *layout = product->first.layout;
   const void *source = at(x, token * layout->in_features, type);
   float *row = product->inputs + token * input_stride(layout);
-#ifdef HAS_PAIRS
-  if (product->parts) return arrange_pairs(layout, source, type, row);
-#endif
   for (int k = 0; k < layout->in_features; k += LANES)
     *(Floats *)(row + k) = load(source, k, k + LANES, type);
+  if (is_in_pairs(product)) round_to_pairs(layout, row);
+  else if (is_lone(batch)) arrange_lone(layout, row);
 }
 
 // Writes TILE_ROWS outputs, from `row` on, for each token of the batch.
@@ -390,11 +396,10 @@ static void multiply_tile(const Product *product, Batch batch, int row) {
     tile.inputs[t] = product->inputs + batch.tokens[t] * input_stride(layout);
 
   _Alignas(64) Floats totals[BATCH][TILE_PANELS];
-#ifdef HAS_PAIRS
-  if (product->parts) sum_tile_in_pairs(&tile, product->parts, product->table, totals);
-#endif
-  if (is_lone(product, batch)) sum_lone_tile(&tile, &product->levels, totals);
-  else if (!product->parts) sum_tile(&tile, totals);
+  const int in_pairs = is_in_pairs(product);
+  if (is_lone(batch)) sum_lone_tile(&tile, in_pairs, product->level_bytes, totals);
+  else if (in_pairs) sum_tile_in_pairs(&tile, product->level_bytes, totals);
+  else sum_tile(&tile, totals);
   for (int t = 0; t < tile.num_tokens; t++) {
     void *out = at(product->out, batch.tokens[t] * width, product->out_type);
     for (int p = 0, i = row; p < tile.num_panels; p++, i += LANES) {
@@ -431,15 +436,15 @@ int multiply(const Layout *layout, const Words *codes, const Words *headers,
     }
   }
 
-  Product product = {{layout, codes, headers}, (float *)next, bias, out, bias_type, out_type};
-  choose_path(&product, x_type, num_tokens);
-  if (reads_bytes()) product.levels = as_bytes(layout->levels);
-#pragma omp parallel for num_threads(num_threads) \
-    if (num_tokens * layout->in_features > WORTH_THREADS)
-  for (int64_t t = 0; t < num_tokens; t++) prepare_input(&product, x, x_type, t);
+  float *inputs = (float *)(((uintptr_t)next + CACHE_LINE - 1) / CACHE_LINE * CACHE_LINE);
+  Product product = {{layout, codes, headers}, inputs, bias, out, bias_type, out_type,
+                     x_type != FLOAT32};
+  if (reads_levels()) product.level_bytes = as_bytes(layout->levels);
+#pragma omp parallel num_threads(num_threads) if (num_tokens * layout->in_features > WORTH_THREADS / 4)
   for (int64_t i = 0; i < num_batches; i++)
-    for (int t = 0; is_lone(&product, batches[i]) && t < batches[i].num_tokens; t++)
-      arrange_lone(layout, product.inputs + batches[i].tokens[t] * input_stride(layout));
+#pragma omp for nowait
+    for (int t = 0; t < batches[i].num_tokens; t++)
+      prepare_input(&product, batches[i], batches[i].tokens[t], x, x_type);
 
   const int64_t num_tiles = (layout->out_features + TILE_ROWS - 1) / TILE_ROWS;
 #pragma omp parallel for schedule(guided) num_threads(num_threads)

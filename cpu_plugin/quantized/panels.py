@@ -1,6 +1,6 @@
 """Repacks a weight into the one layout that panels.c reads, losing nothing.
 
-A row becomes two strings of 32-bit words: its codes end to end, lowest bits first, and
+A row becomes two strings of 32-bit words: its codes, in the order of `pair_at`, and
 a header with its scales. A panel interleaves the words of as many rows as a vector has
 lanes. Every encoding is then a few numbers in its `format`, with no C of its own.
 """

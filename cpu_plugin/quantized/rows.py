@@ -86,7 +86,9 @@ def _integer_rows(weight: PackedWeight) -> Rows:
     bits = _CODE_BITS[weight.encoding.name]
     header = _fields(weight, scales=weight.scales, zeros=weight.zeros)
     zero = 1 << (bits - 1) if weight.zeros is None else 0
-    return Rows(Field(weight.data, bits), header, weight.scales.dtype, zero)
+    # Four-bit codes end to end are in pairs as they are.
+    codes = Field(weight.data, 4) if bits == 4 else _in_pairs(weight, weight.data, bits)
+    return Rows(codes, header, weight.scales.dtype, zero)
 
 
 def _float8_rows(weight: PackedWeight) -> Rows:
@@ -98,7 +100,7 @@ def _float8_rows(weight: PackedWeight) -> Rows:
 
 def _plain_rows(weight: PackedWeight) -> Rows:
     values = weight.data.view(FLOAT_TYPES[weight.encoding])
-    if values.dtype == torch.bfloat16:  # in the pairs that pairs.h multiplies
+    if values.dtype == torch.bfloat16:  # as `_in_pairs`
         values = values.unflatten(1, (-1, 2, 4)).mT
     ones = torch.ones(weight.out_features, dtype=torch.float32, device=values.device)
     header = _fields(weight, scales=ones)
@@ -116,7 +118,7 @@ def _scalar_rows(weight: PackedWeight, blocks: torch.Tensor) -> Rows:
     # A byte for each step would make Q2_K 1.19 times as large.
     step_bits = 4 if name == "Q2_K" else 8
     return Rows(
-        _field(weight, factors.codes, _CODE_BITS[name]),
+        _in_pairs(weight, factors.codes, _CODE_BITS[name]),
         _fields(weight, scales=scale, offsets=factors.offset)
         | _fields(weight, step_bits, steps=steps, offset_steps=factors.offset_steps),
         scale.dtype,
@@ -154,6 +156,14 @@ def _as_levels(name: str) -> tuple[tuple[float, ...], tuple[int, ...]]:
     levels = values.tolist() + [0.0] * (8 - len(values))
     entries = (codes << 4 * torch.arange(codes.shape[1])).sum(dim=1)
     return (*levels, *(-level for level in levels)), tuple(entries.tolist())
+
+
+def _in_pairs(weight: PackedWeight, codes: torch.Tensor, bits: int) -> Field:
+    """A byte for each code becomes the order that `pair_at` in panels.c reads."""
+    fours = codes.contiguous().view(torch.int32).view(-1, 4, 2)
+    halves = _field(weight, fours.mT.contiguous().view(torch.uint8), bits).data
+    words = halves.view(torch.int16).view(-1, 2, bits).mT
+    return Field(_field(weight, words, 16).data, bits)
 
 
 def _fields(

@@ -96,7 +96,9 @@ def test_it_names_a_fault_that_start_up_lets_pass(checkpoints, tmp_path):
     flags = (*WRONG_LAYERS, "--dtype=float16", "--plot", picture := tmp_path / "a.svg")
     model, env = checkpoints.tiny("llama"), {"WRONG": "scale", "PYTHONPATH": REPOSITORY}
     report = doctor(model, *flags, "--max-model-len=200", **env)
-    assert "layer 1: model.layers.1.self_attn.o_proj, on fbgemm" in report["verdict"]
+    assert (
+        "layer 1: model.layers.1.self_attn.o_proj, on native_dense" in report["verdict"]
+    )
     assert picture.stat().st_size
 
 

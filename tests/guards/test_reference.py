@@ -61,14 +61,14 @@ class TestOneFaultAtATime:
     @pytest.mark.parametrize(
         ("fault", "named"),
         [
-            ("outliers", "layer 1: model.layers.1.mlp.down_proj, on fbgemm,"),
-            ("scale", "layer 1: model.layers.1.self_attn.o_proj, on fbgemm,"),
+            ("outliers", "layer 1: model.layers.1.mlp.down_proj, on native_dense,"),
+            ("scale", "layer 1: model.layers.1.self_attn.o_proj, on native_dense,"),
             ("gate_and_up", "layer 0: model.layers.0.mlp.gate_up_proj (gate_proj), on"),
             ("large_cache", "layer 0: model.layers.0.self_attn.attn, on NATIVE_PAGED,"),
             ("rope_base", "layer 0: the position encoding (RoPE) before"),
             ("norm", "layer 1: model.layers.1.post_attention_layernorm"),
             ("embedding", "the embedding: its output"),
-            ("head", "the head: its output, on fbgemm,"),
+            ("head", "the head: its output, on native_dense,"),
         ],
         ids=lambda value: "" if ":" in value else value,
     )
@@ -97,9 +97,9 @@ def test_start_up_stops_and_names_the_layer():
 
 @full
 def test_another_kernel_takes_over():
-    with Server(SMOLLM2, *FLAGS, env={"WRONG": "outliers_in_fbgemm"}) as server:
-        assert "model.layers.0.mlp.down_proj, on fbgemm" in server.log
-        assert "so the audit serves with --gemm-kernel portable" in server.log
+    with Server(SMOLLM2, *FLAGS, env={"WRONG": "outliers_in_native"}) as server:
+        assert "model.layers.0.mlp.down_proj, on native_dense" in server.log
+        assert "so the audit serves with --gemm-kernel fbgemm" in server.log
         assert server.metric(READS_BADLY) == 0
         reply = server.post("/v1/chat/completions", messages=QUESTION, temperature=0)
         assert "Rome" in reply.text

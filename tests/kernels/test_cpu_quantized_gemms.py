@@ -38,7 +38,9 @@ def make(gemm, weight, dtype=torch.float16):
 
 
 def activations(*shape, dtype=torch.float16):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(dtype)
+    """In 16 bits they lie on a grid that `native` keeps, so that it rounds none."""
+    x = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    return (x if dtype == torch.float32 else (x * 4096).round() / 4096).to(dtype)
 
 
 def rounded_once(output, exact):
@@ -248,29 +250,34 @@ def build_anew(monkeypatch, capability=None):
     monkeypatch.setattr(library, "why_unavailable", functools.cache(uncached))
 
 
-@pytest.mark.parametrize("name", ["Q4_K", "Q8_0", "IQ4_NL"])
-def test_reading_codes_as_subnormals_changes_no_bit(name, monkeypatch):
-    if not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
-        pytest.skip("only x86 builds read them so")
-    weight = random_weight(name, 83, 512, seed=0)
-    x = activations(1, 512, dtype=torch.float32)
-    inputs = [x * size for size in (0, 1e-20, 1, 6e4, 1e30)]
-    outputs = []
-    for is_fast in (False, True):
-        monkeypatch.setattr(library, "has_fast_subnormals", lambda _, b=is_fast: b)
-        build_anew(monkeypatch)
-        layer = NativeGemm(weight, torch.float32)
-        outputs.append(torch.cat([layer(x) for x in inputs]))
-    assert torch.equal(*outputs)
-    assert outputs[0][1:].all()
+@pytest.mark.parametrize("name", ["int4", "Q4_K", "Q6_K", "Q8_0", "IQ4_NL", "MXFP4"])
+@pytest.mark.parametrize("num_tokens", [1, 9])
+@pytest.mark.parametrize("massive", [1, 100, 10_000])
+@pytest.mark.parametrize(
+    ("dtype", "size"),
+    [(torch.float16, 1), (torch.bfloat16, 1e-20), (torch.bfloat16, 1e30)],
+)
+def test_inputs_are_rounded_more_finely_than_float16_does(
+    name, num_tokens, massive, dtype, size
+):
+    weight = random_weight(name, 83, 512, seed=0, group_size=32)
+    real = activations(num_tokens, 512, dtype=torch.float32)
+    real[:, 5::64] *= massive
+    x, matrix = (real * size).to(dtype), dequantize(weight).double()
+    output = NativeGemm(weight, dtype)(x, out_dtype=torch.float32)
+    error = (output - x.double() @ matrix.T).norm() / size
+    assert error < ((real.half() - real).double() @ matrix.T).norm()
 
-    expected = layer(x)
-    torch.set_flush_denormal(True)
-    try:
-        assert torch.equal(layer(x), expected)
-        assert torch.tensor([1], dtype=torch.int32).view(torch.float32) * 2.0**100 == 0
-    finally:
-        torch.set_flush_denormal(False)
+
+@pytest.mark.parametrize("name", ["Q8_0", "IQ4_NL", "int8"])
+@pytest.mark.parametrize("num_tokens", [1, 9])
+def test_the_largest_products_fit_an_integer_sum(name, num_tokens):
+    weight = random_weight(name, 16, 256, seed=0, group_size=32)
+    weight.data.view(-1, weight.encoding.block_bytes)[:, -16:] = 255
+    x = torch.full((num_tokens, 256), -65504, dtype=torch.float16)
+    output = NativeGemm(weight, x.dtype)(x, out_dtype=torch.float32)
+    exact = x.double() @ dequantize(weight).double().T
+    assert (output - exact).norm() < 1e-6 * exact.norm()
 
 
 def objection_in_a_new_process(monkeypatch):

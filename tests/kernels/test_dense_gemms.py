@@ -5,13 +5,15 @@ import torch
 
 from cpu_plugin.dense import (
     FbgemmGemm,
+    NativeDenseGemm,
     OneDnnGemm,
     PortableGemm,
     check_dense_gemm,
 )
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32]
-each_gemm = pytest.mark.parametrize("gemm", [OneDnnGemm, FbgemmGemm, PortableGemm])
+GEMMS = [OneDnnGemm, NativeDenseGemm, FbgemmGemm, PortableGemm]
+each_gemm = pytest.mark.parametrize("gemm", GEMMS)
 
 
 class NarrowGemm(PortableGemm):
@@ -27,17 +29,18 @@ class NarrowGemm(PortableGemm):
 
 def run(gemm, x, weight, bias=None):
     if not gemm.supports(weight):
-        pytest.skip(f"{gemm.__name__} does not take {weight.dtype} on this CPU")
+        pytest.skip(f"{gemm.__name__} does not take this weight on this CPU")
     return gemm(weight)(x, bias)
 
 
 @each_gemm
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("shape", [(1,), (17,), (1, 130)])
-def test_rounds_once(gemm, dtype, shape):
+@pytest.mark.parametrize("width", [4100, 4128])
+def test_rounds_once(gemm, dtype, shape, width):
     torch.manual_seed(0)
-    x = torch.randn(*shape, 4100).to(dtype)
-    weight, bias = (torch.randn(203, 4100) / 64).to(dtype), torch.randn(203).to(dtype)
+    x = torch.randn(*shape, width).to(dtype)
+    weight, bias = (torch.randn(203, width) / 64).to(dtype), torch.randn(203).to(dtype)
     output = run(gemm, x, weight, bias)
     exact = x.double() @ weight.double().T + bias.double()
     assert output.dtype == dtype
@@ -76,3 +79,15 @@ def test_a_bad_weight_is_not_clamped(gemm, dtype, value):
     weight[1, 0] = value
     output = run(gemm, torch.full((1, 32), 0.01, dtype=dtype), weight)
     assert output.isfinite().tolist() == [[True, False, True, True]]
+
+
+@pytest.mark.parametrize("gemm", [NativeDenseGemm, FbgemmGemm])
+@pytest.mark.parametrize("num_tokens", [1, 9])
+def test_scaled_rows_lose_no_small_weight(gemm, num_tokens):
+    weight = torch.full((19, 32), 3 * 2.0**-24, dtype=torch.float16)
+    if not gemm.supports(weight):
+        pytest.skip(f"{gemm.__name__} does not run on this CPU")
+    layer, factors = gemm(weight), 2.0 ** -torch.arange(19.0)
+    assert layer.scale_rows(factors)
+    output = layer(torch.full((num_tokens, 32), 2.0**15, dtype=torch.float16), None)
+    assert torch.equal(output, (3 / 16 * factors).half().expand(num_tokens, -1))

@@ -66,9 +66,9 @@ def outliers(model):
     _wrap_matmul(model.model.layers[1].mlp.down_proj, _without_outliers)
 
 
-def outliers_in_fbgemm(model):
+def outliers_in_native(model):
     for layer in model.model.layers:
-        if choice_of(layer.mlp.down_proj).kernel == "fbgemm":
+        if choice_of(layer.mlp.down_proj).kernel == "native_dense":
             _wrap_matmul(layer.mlp.down_proj, _without_outliers)
 
 
@@ -144,7 +144,7 @@ def _expert(name, tensor):
 FAULTS = {
     fault.__name__: fault
     for fault in (
-        *(outliers, outliers_in_fbgemm, scale, gate_and_up, rope_base, large_cache),
+        *(outliers, outliers_in_native, scale, gate_and_up, rope_base, large_cache),
         *(norm, head, embedding),
     )
 }

@@ -37,6 +37,11 @@ _FP8_LEVELS = tuple(
 )
 
 
+def as_packed(floats: torch.Tensor) -> PackedWeight:
+    (encoding,) = (each for each, dtype in FLOAT_TYPES.items() if dtype == floats.dtype)
+    return PackedWeight(encoding, floats.contiguous().view(torch.uint8))
+
+
 def dequantize(weight: PackedWeight) -> torch.Tensor:
     """float32 [out_features, in_features], after [num_experts] if it has them.
 

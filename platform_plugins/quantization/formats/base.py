@@ -7,7 +7,7 @@ from typing import ClassVar
 
 import torch
 
-from platform_plugins.kernels.quantized.dequantize import ENCODINGS
+from platform_plugins.kernels.quantized.dequantize import FLOAT_TYPES, as_packed
 from platform_plugins.kernels.quantized.weight import PackedWeight
 from platform_plugins.quantization.errors import CheckpointError
 
@@ -44,15 +44,12 @@ class FloatFormat(WeightFormat):
     """A module that was left unquantized, beside quantized ones in the same layer."""
 
     tensor_names = ("weight",)
-    _ENCODINGS = {torch.float16: "F16", torch.bfloat16: "BF16", torch.float32: "F32"}
 
     def decode(
         self, tensors: Mapping[str, torch.Tensor], out_features: int, in_features: int
     ) -> PackedWeight:
         shape = (out_features, in_features)
-        weight = expect(tensors, "weight", shape, tuple(self._ENCODINGS))
-        encoding = ENCODINGS[self._ENCODINGS[weight.dtype]]
-        return PackedWeight(encoding, weight.contiguous().view(torch.uint8))
+        return as_packed(expect(tensors, "weight", shape, tuple(FLOAT_TYPES.values())))
 
 
 def expect(
