@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import comparisons, guards, report
+from benchmarks import comparisons, features, guards, report
 
 NEED_LLAMA = (comparisons.small_gguf, comparisons.large, comparisons.experts_and_hybrid)
 GROUPS = {
@@ -18,6 +18,7 @@ GROUPS = {
         comparisons.four_bits,
         comparisons.small_floats,
         comparisons.scaling,
+        *features.GROUPS,
         guards.guards,
         guards.preflight,
     )

@@ -2,8 +2,6 @@
 
 from functools import partial
 
-import torch
-
 from benchmarks import load, models
 from benchmarks.cpu_serving import resident_gib
 from benchmarks.peers import BatchedTransformers, llama_server
@@ -17,12 +15,11 @@ serve = partial(Server, fresh=True, show_log=False)
 
 def small_gguf(args):
     model = models.smollm2_gguf(args.folder)
-    is_wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
-    goals = {16: 1.4, 1: 0.85} if is_wide else {16: 1.1, 1: 0.6}
+    goals = {16: 1.3, 1: 0.8}
     with serve(model) as server, llama_server(args.llama_server, model, 16) as peer:
         beside = partial(_beside, server.url, peer, args.rounds)
         for clients, goal in goals.items():
-            rates = beside(load.output_rate, clients)
+            rates = beside(load.output_rate, clients, 64)
             name = f"135M Q4_0 / llama-server, {clients} at once"
             yield Comparison(name, "tokens/s", *rates, goal)
         rates = beside(partial(load.vllm_bench_rate, model=model), 16)
@@ -35,15 +32,15 @@ def small_gguf(args):
 
 def large(args):
     gguf = models.random_q4_k_m(args.folder)
-    yield _one_client(args, "1B Q4_K_M / llama-server", gguf, gguf, 1.0)
+    yield from _rates(args, "1B Q4_K_M / llama-server", gguf, gguf, {1: 1.05, 16: 1.3})
     awq = models.large_awq(args.folder)
-    yield _one_client(args, "1B AWQ / llama-server Q4_K_M", awq, gguf, 0.9)
+    yield from _rates(args, "1B AWQ / llama-server Q4_K_M", awq, gguf, {1: 0.9})
 
 
 def experts_and_hybrid(args):
     for name, kind in (("Experts", "qwen3_moe"), ("Qwen3.5", "qwen3_5_text")):
         gguf = models.random_q4_k_m(args.folder, kind)
-        yield _one_client(args, f"{name} Q4_K_M / llama-server", gguf, gguf, 0.7)
+        yield from _rates(args, f"{name} Q4_K_M / llama-server", gguf, gguf, {1: 0.7})
 
 
 def small_floats(args):
@@ -128,10 +125,16 @@ def scaling(args):
         print(f"Resident: {usual_memory:.2f} GiB, then {resident_gib(server):.2f}.")
 
 
-def _one_client(args, name, model, gguf, goal):
-    with serve(model) as server, llama_server(args.llama_server, gguf, 1) as peer:
-        rates = _beside(server.url, peer, args.rounds, load.output_rate, 1, 64)
-    return Comparison(f"{name}, 1 at once", "tokens/s", *rates, goal)
+def _rates(args, name, model, gguf, goals):
+    """`goals` are by the number of clients."""
+    with (
+        serve(model) as server,
+        llama_server(args.llama_server, gguf, max(goals)) as peer,
+    ):
+        beside = partial(_beside, server.url, peer, args.rounds)
+        for clients, goal in goals.items():
+            rates = beside(load.output_rate, clients, 64)
+            yield Comparison(f"{name}, {clients} at once", "tokens/s", *rates, goal)
 
 
 def _prefill_work(config, num_tokens):

@@ -60,11 +60,18 @@ def smollm2_gguf(folder, preset="Q4_0"):
 
 def smollm2_floats(folder, preset):
     """In one of compressed-tensors' presets, such as NVFP4."""
-    home = folder / f"smollm2-{preset}"
+    return _smollm2_in(folder / f"smollm2-{preset}", Floats(preset))
+
+
+def smollm2_integers(folder, method):
+    return _smollm2_in(folder / f"smollm2-{method}", Scheme(method, group_size=64))
+
+
+def _smollm2_in(home, scheme):
     if not (home / "quantized/config.json").exists():
         shutil.rmtree(home, ignore_errors=True)
         home.mkdir()
-        write_quantized(plain_smollm2(home), home, Floats(preset))
+        write_quantized(plain_smollm2(home), home, scheme)
     return home / "quantized"
 
 
