@@ -47,8 +47,9 @@ class CudaPluginPlatform(GpuPlatform, CudaPlatform):
 
     @classmethod
     def cannot_serve(cls, backend: str, layer: Any, model: Any) -> str | None:
-        in_float8 = (layer.kv_cache_dtype or "").startswith("fp8")
-        if backend == "TRITON_ATTN" and in_float8 and not cls.has_device_capability(89):
+        from platform_plugins.attention.triton_backend import stock_refuses_cache
+
+        if backend == "TRITON_ATTN" and stock_refuses_cache(layer.kv_cache_dtype or ""):
             return "TRITON_ATTN refuses a float8 cache on this chip"
         return None
 

@@ -21,6 +21,15 @@ from platform_plugins.kernels.conformance.attention import TRITON_PAGED
 from platform_plugins.kernels.triton_attention import paged_attention
 
 
+def stock_refuses_cache(kv_cache_dtype: str) -> bool:
+    """Whether vLLM's backend does. Triton has no float8 type before sm_89."""
+    return (
+        kv_cache_dtype.startswith("fp8")
+        and current_platform.is_cuda()
+        and not current_platform.has_device_capability(89)
+    )
+
+
 class TritonPagedImpl(TritonAttentionImpl):
     def __init__(
         self,
@@ -34,12 +43,7 @@ class TritonPagedImpl(TritonAttentionImpl):
         *args: Any,
         **kwargs: Any,
     ) -> None:
-        # Triton has no float8 type before sm_89, so vLLM's class would refuse it.
-        self._lacks_float8 = (
-            kv_cache_dtype.startswith("fp8")
-            and current_platform.is_cuda()
-            and not current_platform.has_device_capability(89)
-        )
+        self._lacks_float8 = stock_refuses_cache(kv_cache_dtype)
         shape = num_heads, head_size, scale, num_kv_heads, alibi_slopes, sliding_window
         declared = "auto" if self._lacks_float8 else kv_cache_dtype
         super().__init__(*shape, declared, *args, **kwargs)

@@ -112,18 +112,24 @@ def llava(checkpoints, *edits):
     torch.nn.init.normal_(projector.linear_1.weight, std=0.2)
     spread = float(text.model.embed_tokens.weight.data.std())
     torch.nn.init.normal_(projector.linear_2.weight, std=spread / 4)
-    processor = hf.LlavaProcessor(
+    processor = llava_processor(tokenizer)
+    name = "-".join(["llava", *(edit.__name__ for edit in edits)])
+    path = checkpoints.save(name, lambda: (model, processor))
+    add_vision_model_level(path)
+    return path, model, processor
+
+
+def llava_processor(tokenizer):
+    import transformers as hf
+
+    return hf.LlavaProcessor(
         hf.CLIPImageProcessor(size={"shortest_edge": 56}, crop_size=56),
         tokenizer,
         patch_size=14,
         vision_feature_select_strategy="default",
         num_additional_image_tokens=1,
-        chat_template=CHAT_TEMPLATE,
+        chat_template=tokenizer.chat_template,
     )
-    name = "-".join(["llava", *(edit.__name__ for edit in edits)])
-    path = checkpoints.save(name, lambda: (model, processor))
-    add_vision_model_level(path)
-    return path, model, processor
 
 
 def add_vision_model_level(path):

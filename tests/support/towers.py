@@ -117,15 +117,7 @@ def _llava():
         image_token_index=tokenizer.image_token_id,
         image_seq_length=16,
     )
-    processor = hf.LlavaProcessor(
-        hf.CLIPImageProcessor(size={"shortest_edge": 56}, crop_size=56),
-        tokenizer,
-        patch_size=14,
-        vision_feature_select_strategy="default",
-        num_additional_image_tokens=1,
-        chat_template=tokenizer.chat_template,
-    )
-    return text, config, processor
+    return text, config, multimodal.llava_processor(tokenizer)
 
 
 def _gemma3():

@@ -108,14 +108,14 @@ class CheckedLoader(BaseModelLoader):
         names = stream.names
         missing = [naming.missing_name(shard, model, names) for shard in unfilled]
         if fault := stream.narrowed_without_scale(with_head=self._is_whole):
-            self._report_lack(fault)
+            self._report_unless_draft(fault)
         elif missing := [name for name in dict.fromkeys(missing) if name not in names]:
-            self._report_lack(_explain_missing(missing, stream, model_config))
+            self._report_unless_draft(_explain_missing(missing, stream, model_config))
         # Padding that nothing filled can hold NaN too, so the checkpoint has to agree.
         elif suspects and (fault := self._blame(suspects[0], model, model_config)):
             self._report(fault)
         elif unfilled:
-            self._report_lack(f"{unfilled[0].module} was never loaded")
+            self._report_unless_draft(f"{unfilled[0].module} was never loaded")
         elif fault := stream.unscaled(model):
             self._report(fault)
 
@@ -125,8 +125,8 @@ class CheckedLoader(BaseModelLoader):
         tensors = self.get_all_weights(model_config, model)
         return naming.blame(name, tensors, model_config.dtype)
 
-    def _report_lack(self, fault: str) -> None:
-        """Quantized checkpoints often lack a draft's tensors, and vLLM serves them."""
+    def _report_unless_draft(self, fault: str) -> None:
+        """Quantized checkpoints often lack or misdescribe a draft's tensors."""
         if not self.is_draft:
             self._report(fault)
             return

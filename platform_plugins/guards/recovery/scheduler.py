@@ -42,15 +42,20 @@ class Trace:
 
 
 @dataclass(frozen=True)
+class Case:
+    may_widen: bool
+    has_infinite_logits: bool
+    """Whether an overflow in the head would explain its flag."""
+
+
+@dataclass(frozen=True)
 class Diagnose:
-    may_widen: dict[str, bool]
-    """For each request, by its id."""
+    cases: dict[str, Case]
+    """By request id."""
     recompile: bool
     """Make a widened model fast again."""
     narrow_to: Plan | None
     """Undo every widening but these."""
-    infinite_logits: frozenset[str] = frozenset()
-    """The requests whose flags an overflow in the head would explain."""
 
 
 @dataclass
@@ -126,16 +131,14 @@ class RecoveryScheduler(SchedulerPart):
 
     def add_report_orders(self, orders: Messages) -> None:
         recompile = self._should_recompile()
-        may_widen = {
-            request_id: not isinstance(request, OwnRequest) or request.may_widen
-            for request_id, (request, _) in self._undiagnosed.items()
+        cases = {
+            request_id: Case(
+                may_widen=not isinstance(request, OwnRequest) or request.may_widen,
+                has_infinite_logits=fault.may_be_infinite,
+            )
+            for request_id, (request, fault) in self._undiagnosed.items()
         }
-        infinite_logits = frozenset(
-            request_id
-            for request_id, (_, fault) in self._undiagnosed.items()
-            if fault.may_be_infinite
-        )
-        orders.put(Diagnose(may_widen, recompile, self._narrow_to, infinite_logits))
+        orders.put(Diagnose(cases, recompile, self._narrow_to))
         self._narrow_to = None
         if recompile:
             self._widenings.keep_all()

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from platform_plugins.guards.base import Messages, WorkerPart
-from platform_plugins.guards.recovery.scheduler import Diagnose, Report, Trace
+from platform_plugins.guards.recovery.scheduler import Case, Diagnose, Report, Trace
 from platform_plugins.guards.shared import advice
 from platform_plugins.guards.shared.fault import Diagnosis
 from platform_plugins.guards.shared.held_model import HeldModel
@@ -91,8 +91,8 @@ class RecoveryWorker(WorkerPart):
         findings.put(report := Report())
         if self._widener and asked.narrow_to is not None:
             report.outdates_cache = self._widener.narrow(asked.narrow_to)
-        for request_id in asked.may_widen:
-            report.diagnoses[request_id] = self._diagnose(request_id, asked, report)
+        for request_id, case in asked.cases.items():
+            report.diagnoses[request_id] = self._diagnose(request_id, case, report)
         if asked.recompile:
             self._go_on_recompiling()
         report.is_recompiling = self._recompilation is not None
@@ -106,8 +106,7 @@ class RecoveryWorker(WorkerPart):
         except StopIteration:
             self._recompilation = None
 
-    def _diagnose(self, request_id: str, asked: Diagnose, report: Report) -> Diagnosis:
-        may_widen = asked.may_widen[request_id]
+    def _diagnose(self, request_id: str, case: Case, report: Report) -> Diagnosis:
         stages = gather(self._findings.pop(request_id, None))
         found = [list(filter(None, ranks)) for ranks in stages]
         findings = [finding for ranks in found for finding in ranks]
@@ -115,7 +114,7 @@ class RecoveryWorker(WorkerPart):
         bad = bad or next((f.collapse for f in findings if f.collapse), None)
         in_float16 = self._model.dtype == torch.float16
         if bad is None:
-            if in_float16 and may_widen and request_id in asked.infinite_logits:
+            if in_float16 and case.may_widen and case.has_infinite_logits:
                 return self._widen_head()
             return Diagnosis(advice.for_head(self.config), is_overflow=in_float16)
         if any(finding.has_bad_features for finding in findings):
@@ -130,7 +129,7 @@ class RecoveryWorker(WorkerPart):
         if math.isnan(bad.value) and bad.site is None:
             return diagnosis(advice.for_kernel(self.config))
         site, diagnosis = bad.site or "", partial(diagnosis, is_overflow=in_float16)
-        if not may_widen:
+        if not case.may_widen:
             return diagnosis(advice.for_overflow(self.config))
         if self._widener is None:
             return diagnosis(
