@@ -60,6 +60,13 @@ class Plan:
         self._fields = array("q", fields.values())
         self._address = self._fields.buffer_info()[0]
 
+    def follow(self, later: "Plan") -> None:
+        """Calls that were recorded with this plan now serve a later step."""
+        if later._num_tokens > self._num_tokens:
+            raise ValueError("the step has more tokens than its recording")
+        self._fields[:] = later._fields
+        self._followed = later._spans, later._table, later._slots
+
     def write_cache(
         self, key: torch.Tensor, value: torch.Tensor, kv_cache: torch.Tensor
     ) -> None:

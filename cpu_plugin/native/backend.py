@@ -36,14 +36,17 @@ class NativeAttentionImpl(TorchAttentionImpl):
         if self.choice.kernel != NATIVE_PAGED.name:
             super().attend_paged(query, key, value, kv_cache, step, output)
             return
-        layer = (self.num_heads, self.sliding_window)
-        plan = step.planned(
-            (attention.Plan, kv_cache.shape, kv_cache.stride(), kv_cache.dtype, layer),
-            lambda: attention.Plan(step, kv_cache, *layer),
-        )
+        plan = self.plan(step, kv_cache)
         if self.kv_sharing_target_layer_name is None:
             plan.write_cache(key, value, kv_cache)
         plan.attend(query, kv_cache, output, self.scale)
+
+    def plan(self, step: AttentionStep, kv_cache: torch.Tensor) -> attention.Plan:
+        layer = (self.num_heads, self.sliding_window)
+        return step.planned(
+            (attention.Plan, kv_cache.shape, kv_cache.stride(), kv_cache.dtype, layer),
+            lambda: attention.Plan(step, kv_cache, *layer),
+        )
 
 
 class NativeAttentionBackend(TorchAttentionBackend):

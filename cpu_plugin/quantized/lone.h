@@ -8,7 +8,7 @@ enum {
   LONE_PANELS = 2,
   LONE_SUMS = 4,
   // A narrow tile has too few sums to keep the multipliers busy with so few tokens.
-  LONE_TOKENS = TILE_PANELS == 2 ? 3 : 1,
+  LONE_TOKENS = TILE_PANELS == 2 ? 2 : 1,
 };
 
 // For inputs that stay floats.
@@ -38,10 +38,15 @@ INLINE Floats sum_floats(const Layout *layout, const Words *words, const float *
 }
 
 INLINE Floats sum_pairs(Words bytes, const Words *words, const float *x, int first) {
-  Ints sums[2] = {0};
-  UNROLL for (int pair = first / 2; pair < (first + format.span) / 2; pair++)
-    sums[pair % 2] = add_pair(sums[pair % 2], pair_values(bytes, words, pair), x + pair);
-  return to_floats((Words)(sums[0] + sums[1]));
+  Ints sums[3] = {0};
+  UNROLL for (int pair = first / 2; pair < (first + format.span) / 2; pair++) {
+    // A nibble below the sign bit is masked where it lies, and its sum is shifted instead.
+    const int nibble = format.kind == 4 ? pair % 4 % 3 : 0;
+    const Words values = nibble ? words[pair / 4] & 0x000f000f << 4 * nibble
+                                : pair_values(bytes, words, pair);
+    sums[nibble] = add_pair(sums[nibble], values, x + pair);
+  }
+  return to_floats((Words)(sums[0] + (sums[1] >> 4) + (sums[2] >> 8)));
 }
 
 INLINE void multiply_lone(int in_pairs, const Panel panels[LONE_PANELS], const float *x,

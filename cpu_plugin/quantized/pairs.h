@@ -21,7 +21,8 @@ INLINE Words as_bytes(const float *levels) {
 
 // A pair's codes, or their levels' bytes.
 INLINE Words pair_values(Words bytes, const Words *words, int pair) {
-  const Words codes = (Words)(pair_at(words, pair) & (uint16_t)((1 << code_width()) - 1));
+  Words codes = (Words)pair_at(words, pair);
+  if ((pair + 1) * code_width() % 16) codes &= ((1 << code_width()) - 1) * 0x10001;
   // An index with its top bit set gives zero.
 #if defined(__AVX512F__)
   if (reads_levels()) return (Words)_mm512_shuffle_epi8((__m512i)bytes, (__m512i)(codes | 0x80008000));

@@ -1,7 +1,7 @@
 """Which of a model's steps are recorded, and when the recordings go out of date.
 
 As with vLLM's full CUDA graphs, a recording serves the steps of one size that read no
-prompt: for those, vLLM's models promise one path. Attention and the gated delta
+prompt: for those, vLLM's models promise one path. Attention's plan and the gated delta
 rule are left out of it, and run as Python.
 """
 
@@ -24,8 +24,10 @@ from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
+from cpu_plugin.native.attention import Plan
+from cpu_plugin.native.conformance import NATIVE_PAGED
 from cpu_plugin.replay.tape import Tape
-from platform_plugins.kernel_choice import log_choice
+from platform_plugins.kernel_choice import choice_of, log_choice
 from platform_plugins.mixing import replaced
 
 # Past this, the arithmetic hides the Python.
@@ -120,9 +122,13 @@ class Replay:
     ) -> Any:
         tape, self._on_trial = Tape(), False
         copies = {name: x.clone() for name, x in inputs.items() if x is not None}
+        plans: set[Plan] = set()
         with ExitStack() as stack:
             for layer in self._layers.values():
-                if isinstance(layer, Attention):
+                if isinstance(layer, Attention) and _is_planned(layer):
+                    plan = partial(_plan_each_step, tape, plans, layer, layer.impl.plan)
+                    stack.enter_context(replaced(layer.impl, "plan", plan))
+                elif isinstance(layer, Attention):
                     attend = partial(_attend_whole, tape, layer.impl.forward)
                     stack.enter_context(replaced(layer.impl, "forward", attend))
                 elif _has_native_state(layer):
@@ -145,6 +151,31 @@ class Replay:
         self._stopped = True
         self._recordings.clear()
         log_choice(_JOB, "the model's own code", why)
+
+
+def _is_planned(layer: Attention) -> bool:
+    return choice_of(layer).kernel == NATIVE_PAGED.name
+
+
+def _plan_each_step(
+    tape: Tape,
+    plans: set[Plan],
+    layer: Attention,
+    make: Callable[..., Plan],
+    *args: Any,
+) -> Plan:
+    """Layers of one kind share a plan, so the first of them renews it for all."""
+
+    def renew() -> None:
+        step, _, kv_cache, _ = get_attention_context(layer.layer_name)
+        plan.follow(make(step, kv_cache))
+
+    with tape.unrecorded():
+        plan = make(*args)
+    if plan not in plans:
+        plans.add(plan)
+        tape.call_whole(renew)
+    return plan
 
 
 def _attend_whole(

@@ -6,13 +6,15 @@ Whatever could make another run take another path spoils the tape.
 import gc
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from types import FrameType
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from cpu_plugin.replay import runs
 
 # Other code, such as a user's hook, may count its calls or keep what it sees.
 _PACKAGES = {"torch", "transformers", "vllm", "cpu_plugin", "platform_plugins"}
@@ -55,7 +57,7 @@ class Tape(TorchDispatchMode):
         """Why it must not be played."""
         self.num_bytes = 0
         """Of the intermediate results, all of which it keeps."""
-        self._calls: list[Callable[[], object]] = []
+        self._calls: list[runs.Call] = []
         self._pointed_at: list[torch.Tensor] = []
 
     @contextmanager
@@ -71,6 +73,10 @@ class Tape(TorchDispatchMode):
             sys.setprofile(None)
             if collecting:
                 gc.enable()
+        self._calls = list(runs.joined(self._calls))
+
+    def unrecorded(self) -> AbstractContextManager[None]:
+        return _listening(None)
 
     def call_whole(self, function: Callable[[], None]) -> None:
         """Runs it now, and as Python each time the tape is played."""
@@ -114,7 +120,16 @@ class Tape(TorchDispatchMode):
         else:
             self.num_bytes += sum(x.nbytes for x in results)
             if known:
-                self._calls.append(_writing_into(result, operator, call))
+                self._calls.append(
+                    self._in_c(result, operator, call)
+                    or _writing_into(result, operator, call)
+                )
+
+    def _in_c(self, result: Any, operator: Any, call: partial[Any]) -> runs.Call | None:
+        if operator is not torch.ops.aten.add.Tensor or call.keywords:
+            return None
+        self._pointed_at += [*call.args, result]
+        return runs.addition(call.args[0], call.args[1], result)
 
     def _note_python(self, frame: FrameType, event: str, function: Any) -> None:
         if _recording is not self:
@@ -138,7 +153,7 @@ def taped(function: Callable[..., Any]) -> Callable[..., Any]:
 
     def call(*arguments: Any) -> Any:
         if _recording is not None:
-            _recording._calls.append(partial(function, *arguments))
+            _recording._calls.append(runs.CCall(function, arguments))
         return function(*arguments)
 
     return call

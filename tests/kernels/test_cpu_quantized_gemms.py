@@ -269,7 +269,7 @@ def test_inputs_are_rounded_more_finely_than_float16_does(
     assert error < ((real.half() - real).double() @ matrix.T).norm()
 
 
-@pytest.mark.parametrize("name", ["Q8_0", "IQ4_NL", "int8"])
+@pytest.mark.parametrize("name", ["Q4_0", "Q8_0", "IQ4_NL", "int8"])
 @pytest.mark.parametrize("num_tokens", [1, 9])
 def test_the_largest_products_fit_an_integer_sum(name, num_tokens):
     weight = random_weight(name, 16, 256, seed=0, group_size=32)

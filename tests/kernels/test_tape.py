@@ -1,6 +1,7 @@
 """A tape gives what the code would for new inputs, or says why it cannot."""
 
 import gc
+import sys
 import weakref
 
 import pytest
@@ -77,6 +78,31 @@ def test_a_whole_call_runs_as_python_each_time():
         tape.call_whole(lambda: seen.append(x.item()))
     assert tape.play()
     assert (tape.flaw, seen) == (None, [1, 2])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize(
+    "total", ["x + y", "x + y[0]", "x + y.float()", "x.add(y, alpha=3)"]
+)
+def test_a_residual_has_torchs_bits(dtype, total):
+    x, y = torch.randn(2, 3, 50).to(dtype)
+    tape, output, run = record(f"fused.rms_norm({total}, None, 0.5)", x=x, y=y)
+    x.normal_()
+    assert tape.play()
+    assert torch.equal(output, run())
+
+
+def test_a_layers_kernels_are_played_with_no_python_between_them():
+    gemm = NativeGemm(random_weight("Q8_0", 128, 64, seed=0), torch.float16)
+    x, calls = torch.randn(2, 64).half(), []
+    source = "fused.rms_norm(x + fused.swiglu(gemm.forward(x)), None, 0.5)"
+    tape, output, run = record(source, gemm=gemm, x=x)
+    x.normal_()
+    sys.setprofile(lambda frame, *_: calls.append(frame.f_code.co_name))
+    tape.play()
+    sys.setprofile(None)
+    assert torch.equal(output, run())
+    assert calls.count("<genexpr>") == 4  # in and out, for one call and for the end
 
 
 def test_it_keeps_what_c_points_at():

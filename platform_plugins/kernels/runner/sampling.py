@@ -13,7 +13,6 @@ from platform_plugins.kernels.runner.noise import gumbel_noise
 
 # Finding this many takes a tenth of the time of sorting a 49k vocabulary on a CPU.
 _NUM_TOP_P_CANDIDATES = 512
-_RUN = 256
 
 
 def get_num_nans(logits: Tensor) -> Tensor:
@@ -108,19 +107,11 @@ def gumbel_sample(
 
 
 def argmax(logits: Tensor) -> Tensor:
-    """`logits.argmax(1)`. On a CPU that is not vectorised, and `amax` is."""
-    num_runs = logits.shape[1] // _RUN
-    if not on_host(logits) or num_runs < 2:
+    """`logits.argmax(1)`. On a CPU that is not vectorised, and NumPy's is."""
+    if not on_host(logits):
         return logits.argmax(1)
-    whole = num_runs * _RUN
-    peaks = logits[:, :whole].unflatten(1, (num_runs, _RUN)).amax(2)
-    # The best run, and then the columns that no run covers.
-    columns = peaks.argmax(1, keepdim=True) * _RUN + torch.arange(_RUN)
-    if whole < logits.shape[1]:
-        rest = torch.arange(whole, logits.shape[1]).expand(len(logits), -1)
-        columns = torch.cat((columns, rest), dim=1)
-    best = logits.gather(1, columns).argmax(1, keepdim=True)
-    return columns.gather(1, best).squeeze(1)
+    wide = logits.float() if logits.itemsize == 2 else logits
+    return torch.from_numpy(wide.numpy().argmax(1))
 
 
 def _tokens_in_play(logits: Tensor) -> Tensor | slice:
