@@ -17,6 +17,7 @@ def small_gguf(args):
     model = models.smollm2_gguf(args.folder)
     goals = {16: 1.3, 1: 0.8}
     with serve(model) as server, llama_server(args.llama_server, model, 16) as peer:
+        load.settle(server.url)
         beside = partial(_beside, server.url, peer, args.rounds)
         for clients, goal in goals.items():
             rates = beside(load.output_rate, clients, 64)
@@ -71,6 +72,7 @@ def plain_experts(args):
     peer = partial(BatchedTransformers(GRANITE_EXPERTS, "float32").output_rate, 1, 64)
     with serve(GRANITE_EXPERTS, "--max-model-len", 4096) as server:
         ours = partial(load.output_rate, server.url, 1, 64)
+        load.settle(server.url)
         ours()
         rates = take_turns(ours, peer, args.rounds)
     yield Comparison(
@@ -131,6 +133,7 @@ def _rates(args, name, model, gguf, goals):
         serve(model) as server,
         llama_server(args.llama_server, gguf, max(goals)) as peer,
     ):
+        load.settle(server.url)
         beside = partial(_beside, server.url, peer, args.rounds)
         for clients, goal in goals.items():
             rates = beside(load.output_rate, clients, 64)

@@ -5,6 +5,7 @@ Each function yields `Comparison`s of seconds.
 
 import base64
 import io
+import json
 import random
 import re
 import subprocess
@@ -38,6 +39,7 @@ def adapters(args):
 
     def times_of(*flags, **parameters):
         with serve(SMOLLM2, *flags) as server:
+            load.settle(server.url, **parameters)
             answer = partial(load.seconds, server.url, **parameters)
             for clients in (1, 10):
                 answer(clients, 16, 16)
@@ -57,26 +59,30 @@ def images(args):
         SMOLVLM, dtype=torch.float32
     )
 
-    def ours(side, **sizes):
-        file = io.BytesIO()
-        _picture(side).save(file, "png")
-        url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
-        chat = _about({"type": "image_url", "image_url": {"url": url}})
-        options = {"max_tokens": 1, "mm_processor_kwargs": sizes}
-        server.post("/v1/chat/completions", messages=chat, **options).raise_for_status()
+    one_tile = {"do_image_splitting": False}
 
-    def peer(side, **sizes):
-        chat = _about({"type": "image"})
+    def ours(count):
+        parts = [
+            {"type": "image_url", "image_url": {"url": _url(_picture())}}
+            for _ in range(count)
+        ]
+        reply = server.post(
+            "/v1/chat/completions", messages=_about(parts), max_tokens=1
+        )
+        assert reply.ok, reply.text
+
+    def peer(count):
+        chat = _about([{"type": "image"}] * count)
         text = processor.apply_chat_template(chat, add_generation_prompt=True)
-        inputs = processor(_picture(side), text, return_tensors="pt", **sizes)
+        pictures = [_picture() for _ in range(count)]
+        inputs = processor(pictures, text, return_tensors="pt", **one_tile)
         model.generate(**inputs, max_new_tokens=1)
 
-    with serve(SMOLVLM, "--max-model-len=2048") as server:
-        for tiles, side in ((1, 512), (10, 1536)):
-            size = {"longest_edge": side}
-            calls = partial(ours, side, size=size), partial(peer, side, size=size)
-            name = f"An image / Transformers, tiles: {tiles}"
-            yield _times(name, _in_turns(*calls, args.rounds), 1.0)
+    flags = "--max-model-len=2048", "--mm-processor-kwargs", json.dumps(one_tile)
+    with serve(SMOLVLM, *flags) as server:
+        for n in (1, 10):
+            times = _in_turns(partial(ours, n), partial(peer, n), args.rounds)
+            yield _times(f"Images / Transformers, {n} in a chat", times, 1.0)
 
 
 def text(args):
@@ -100,6 +106,7 @@ def text(args):
 
     with serve(SMOLLM2, *_FAULT, env={"VLLM_SERVER_DEV_MODE": "1"}) as server:
         answer = partial(load.seconds, server.url, 1)
+        load.settle(server.url)
         under_a_new_grammar(5)
         for n in (5, 50):
             calls = partial(under_a_new_grammar, n), partial(answer, 16, 32)
@@ -163,6 +170,7 @@ def loading_and_doctor(args):
 def busy_machine(args):
     def times_of(env):
         with serve(models.smollm2_gguf(args.folder), env=env) as server:
+            load.settle(server.url)
             busy = subprocess.Popen([sys.executable, "-c", "while True: pass"])
             try:
                 return [load.seconds(server.url, 1, 16, 64) for _ in range(args.rounds)]
@@ -177,14 +185,19 @@ def busy_machine(args):
 GROUPS = (adapters, images, text, embeddings, loading_and_doctor, busy_machine)
 
 
-def _picture(side):
+def _picture():
     """New each time, so that no cache holds it."""
     noise = Image.frombytes("RGB", (32, 32), _random.randbytes(3 * 32 * 32))
-    return noise.resize((side, side))
+    return noise.resize((512, 512))
 
 
-def _about(image):
-    return [{"role": "user", "content": [image, {"type": "text", "text": "What?"}]}]
+def _url(picture):
+    picture.save(file := io.BytesIO(), "png")
+    return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+
+
+def _about(images):
+    return [{"role": "user", "content": [*images, {"type": "text", "text": "What?"}]}]
 
 
 def _seconds(call):

@@ -67,6 +67,11 @@ def output_rate(url, clients, num_tokens=128, **parameters):
     return clients * num_tokens / seconds(url, clients, 16, num_tokens, **parameters)
 
 
+def settle(url, **parameters):
+    """A new server verifies most random prompts, until it knows their usual level."""
+    streams(url, 16, 16, 32, **parameters)
+
+
 def vllm_bench_rate(url, clients, model):
     """As `output_rate`, by vLLM's own client."""
     settings = {

@@ -110,6 +110,15 @@ class CpuPluginPlatform(TritonlessPlatform, CpuPlatform):
         return row_scan.scan_rows
 
     @classmethod
+    def get_punica_wrapper(cls) -> str:
+        from cpu_plugin.native import library
+
+        if why := library.why_unavailable():
+            log_choice("LoRA", "plain torch", f"native {why}")
+            return super().get_punica_wrapper()
+        return "cpu_plugin.native.lora.NativePunicaWrapper"
+
+    @classmethod
     def opaque_attention_op(cls) -> bool:
         from vllm.config import get_current_vllm_config
 

@@ -12,9 +12,10 @@ from cpu_plugin.replay.tape import taped
 
 class Library:
     def __init__(self, capability: str | None = None) -> None:
-        attention, gated_delta, layers, row_scan = (
+        names = "attention.c", "gated_delta.c", "layers.c", "lora.c", "row_scan.c"
+        attention, gated_delta, layers, lora, row_scan = (
             CDLL(str(built(Path(__file__).with_name(name), capability)))
-            for name in ("attention.c", "gated_delta.c", "layers.c", "row_scan.c")
+            for name in names
         )
         self.tile_rows = c_int32.in_dll(attention, "tile_rows").value
         heads = (c_void_p, c_int64)
@@ -24,6 +25,8 @@ class Library:
         )
         gated_delta.gated_delta.argtypes = (c_void_p, c_float, c_int)
         self.gated_delta = gated_delta.gated_delta
+        lora.apply_adapters.argtypes = (*[c_void_p] * 5, c_float, c_int, c_int)
+        self.apply_adapters = taped(lora.apply_adapters)
         rows = (c_int64, c_int64, c_int, c_int)
         self.rms_norm = _void(layers.rms_norm, *[c_void_p] * 5, *rows, c_float, c_int)
         self.swiglu = _void(layers.swiglu, c_void_p, c_void_p, *rows)

@@ -24,9 +24,10 @@ from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
+from cpu_plugin.native import library
 from cpu_plugin.native.attention import Plan
 from cpu_plugin.native.conformance import NATIVE_PAGED
-from cpu_plugin.replay.tape import Tape
+from cpu_plugin.replay.tape import Tape, unrecorded
 from platform_plugins.kernel_choice import choice_of, log_choice
 from platform_plugins.mixing import replaced
 
@@ -170,7 +171,7 @@ def _plan_each_step(
         step, _, kv_cache, _ = get_attention_context(layer.layer_name)
         plan.follow(make(step, kv_cache))
 
-    with tape.unrecorded():
+    with unrecorded():
         plan = make(*args)
     if plan not in plans:
         plans.add(plan)
@@ -223,7 +224,9 @@ def _obstacle(config: VllmConfig) -> str | None:
         "torch.compile is on": config.compilation_config.mode,
         "it generates no tokens": config.model_config.runner_type != "generate",
         "it is split among workers": config.parallel_config.world_size > 1,
-        "its LoRA adapters change between steps": config.lora_config,
+        "LoRA in PyTorch looks its adapters up in each step": (
+            config.lora_config and library.why_unavailable()
+        ),
         "its weights change between steps": config.weight_transfer_config,
         "a KV connector is called in each layer": config.kv_transfer_config,
         "a layer keeps state that a recording would miss": not all(

@@ -75,9 +75,6 @@ class Tape(TorchDispatchMode):
                 gc.enable()
         self._calls = list(runs.joined(self._calls))
 
-    def unrecorded(self) -> AbstractContextManager[None]:
-        return _listening(None)
-
     def call_whole(self, function: Callable[[], None]) -> None:
         """Runs it now, and as Python each time the tape is played."""
         with _listening(None):
@@ -157,6 +154,11 @@ def taped(function: Callable[..., Any]) -> Callable[..., Any]:
         return function(*arguments)
 
     return call
+
+
+def unrecorded() -> AbstractContextManager[None]:
+    """For code that prepares C's arguments, and need not run again."""
+    return _listening(None)
 
 
 @contextmanager

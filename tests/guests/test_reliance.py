@@ -31,7 +31,7 @@ NOT_VLLMS = {
     *("_reorder_linear_weight", "_tied_weights_keys", "_encode_wide"),
     *("_asdict", "_exit", "_max_workers", "_option_string_actions", "disabled"),
     *("_buffers", "_parameters", "_make_wrapper_subclass", "_from_config"),
-    "advance",
+    *("advance", "plan", "_is_vnni_supported"),
 }
 
 

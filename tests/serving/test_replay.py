@@ -3,6 +3,7 @@
 import pytest
 import requests
 
+from tests.support import overflows
 from tests.support.gguf_models import GgufFiles
 from tests.support.models import byte_tokenizer, random_prompt, tiny_model
 from tests.support.oracle import assert_greedy
@@ -36,13 +37,6 @@ class TestDense:
         assert server.metric("vllm:guard_recomputations_total") == before + 1
         assert found.token_ids == expected.token_ids
         assert "it runs code from tests.support.faults" in server.log
-
-    def test_a_replay_that_differs_by_a_bit_is_dropped(self, server):
-        server.probe("jitter_attention")
-        choice = server.complete(PROMPTS[0], **LONG)
-        server.probe("repair")
-        assert_greedy(server.model, choice, "float32")
-        assert "a replay differed from the model" in server.log
 
     def test_reloaded_weights_are_used(self, server, checkpoints):
         def build():
@@ -78,6 +72,31 @@ def test_it_changes_no_bit(checkpoints, tmp_path, name):
             answers.append([server.complete(p, **LONG).logprobs for p in PROMPTS])
             assert (REPLAYS in server.log) == (not flags)
     assert answers[0] == answers[1]
+
+
+@full
+def test_one_recording_serves_each_adapter_and_none(checkpoints, tmp_path):
+    model = checkpoints.tiny("llama")
+    adapter, merged = overflows.lora(model, tmp_path)
+    flags = ("--dtype=float16", "--enable-lora", f"--lora-modules=tuned={adapter}")
+    with Server(model, *flags) as server:
+        for name, reference in [(str(model), model), ("tuned", merged)] * 2:
+            choice = server.complete(PROMPTS[0], model=name, **LONG)
+            assert_greedy(reference, choice, "float16")
+            assert REPLAYS in server.log
+        assert "own code for decode steps" not in server.log
+
+
+@full
+def test_a_replay_that_differs_by_a_bit_is_dropped(checkpoints):
+    # This attention runs as Python in a replay, so the recorder cannot see its fault.
+    flags = ("--dtype=float32", "--attention-backend=TORCH_PAGED", *PROBE)
+    with Server(checkpoints.tiny("llama"), *flags) as server:
+        assert_greedy(server.model, server.complete(PROMPTS[0], **LONG), "float32")
+        assert REPLAYS in server.log
+        server.probe("jitter_attention")
+        assert_greedy(server.model, server.complete(PROMPTS[0], **LONG), "float32")
+        assert "a replay differed from the model" in server.log
 
 
 @full

@@ -2,7 +2,7 @@
 
 import pytest
 
-from platform_plugins.guards.audit.signs import Signs
+from platform_plugins.guards.audit.signs import Signs, loops
 
 LOOP, PROSE = [1, 2, 3] * 12, list(range(36))
 
@@ -33,3 +33,9 @@ def test_after_a_catch_loops_are_not_rationed(signs):
     count_shown(signs, 0, LOOP)
     signs.note_verdict(was_wrong=True)
     assert count_shown(signs, 0, LOOP) == 100
+
+
+@pytest.mark.parametrize("period", range(1, 9))
+def test_a_short_cycle_shows_within_16_tokens(period):
+    assert not loops(PROSE)
+    assert loops(PROSE + [100 + step % period for step in range(16)])

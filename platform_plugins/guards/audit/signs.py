@@ -16,7 +16,9 @@ FEWEST_ROWS = 8
 MARGIN, _WIDE_MARGIN = 0.25, 0.45
 """In nats above its usual level, where an uncertainty is a weak and a strong sign."""
 _FEWEST_REQUESTS, _RECENT_REQUESTS = 8, 256
-_LOOP_TOKENS, _REPEATED_SHARE = 32, 0.6
+_LOOPS = ((32, 0.6), (16, 0.4))
+"""Tokens, and the share of their trigrams that repeat. The second shows a short cycle
+before a stream has carried 32 tokens of it."""
 _LARGEST_RATION, _RATION_FOR_A_REQUEST = 8.0, 0.0025
 _WARY_VERIFICATIONS = 16
 
@@ -69,13 +71,16 @@ class UsualLevels:
 
 
 def loops(output: Sequence[int]) -> bool:
-    tokens = output[-_LOOP_TOKENS:]
+    return any(_repeats(output[-count:], share) for count, share in _LOOPS)
+
+
+def _repeats(tokens: Sequence[int], share: float) -> bool:
     if len(tokens) < FEWEST_ROWS:
         return False
-    if len(set(tokens)) > (1 - _REPEATED_SHARE) * len(tokens) + 2:
+    if len(set(tokens)) > (1 - share) * len(tokens) + 2:
         return False  # each new token makes a new trigram
     trigrams = set(zip(tokens, tokens[1:], tokens[2:], strict=False))
-    return 1 - len(trigrams) / (len(tokens) - 2) > _REPEATED_SHARE
+    return 1 - len(trigrams) / (len(tokens) - 2) > share
 
 
 class Signs:
