@@ -21,6 +21,8 @@ logger = get_logger(__name__)
 _SECONDS_BETWEEN_READINGS = 0.5
 # A busy program gets only half of a core that it shares with one of our threads.
 _SHARE_THAT_TAKES_A_CORE = 0.4
+# Less is a thread's last spin before an idle spell, in which others may do as they like.
+_SECONDS_OF_WAITING_THAT_COUNT = 0.1
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,8 @@ class Threads:
         free = len(self._cpus) - _whole_cores(load)
         # A container's weight can win it its cores on a machine that has none free.
         ran, waited = now.we_ran - before.we_ran, now.we_waited - before.we_waited
-        waiting = threads * waited / (ran + waited) if min(ran, waited) > 0 else 0
+        was_held_up = ran > 0 and waited > _SECONDS_OF_WAITING_THAT_COUNT
+        waiting = threads * waited / (ran + waited) if was_held_up else 0
         wanted = max(1, min(self._most, free), threads - _whole_cores(waiting))
         if wanted == threads:
             return False

@@ -5,6 +5,7 @@ import statistics
 import subprocess
 import sys
 import time
+import uuid
 from contextlib import contextmanager
 
 import pytest
@@ -55,3 +56,12 @@ def test_threads_give_way_and_come_back(two_cores):
         assert beside < 1.5 * single
         seconds_for_an_answer(server)
         assert server.probe("threads") == [2]
+
+
+def test_what_others_do_while_it_is_idle_takes_no_thread(two_cores):
+    with Server(SMOLLM2, fresh=True) as server:
+        for _ in range(5):
+            server.complete("Once upon a time " * 60, 1, cache_salt=uuid.uuid4().hex)
+            with a_busy_program(), a_busy_program():
+                time.sleep(1)
+        assert "give way" not in server.log
