@@ -8,8 +8,6 @@ import io
 import json
 import random
 import re
-import subprocess
-import sys
 import tempfile
 import time
 from functools import partial
@@ -167,22 +165,7 @@ def loading_and_doctor(args):
                 yield _times(f"doctor on {name} / the same", ([doctor], [rest]), 1.0)
 
 
-def busy_machine(args):
-    def times_of(env):
-        with serve(models.smollm2_gguf(args.folder), env=env) as server:
-            load.settle(server.url)
-            busy = subprocess.Popen([sys.executable, "-c", "while True: pass"])
-            try:
-                return [load.seconds(server.url, 1, 16, 64) for _ in range(args.rounds)]
-            finally:
-                busy.kill()
-                busy.wait()
-
-    times = times_of({}), times_of({"OMP_NUM_THREADS": "1"})
-    yield _times("Beside a busy process / one thread", times, 1 / 1.5)
-
-
-GROUPS = (adapters, images, text, embeddings, loading_and_doctor, busy_machine)
+GROUPS = (adapters, images, text, embeddings, loading_and_doctor)
 
 
 def _picture():

@@ -21,7 +21,7 @@ logger = get_logger(__name__)
 _SECONDS_BETWEEN_READINGS = 0.5
 # A busy program gets only half of a core that it shares with one of our threads.
 _SHARE_THAT_TAKES_A_CORE = 0.4
-# Less is a thread's last spin before an idle spell, in which others may do as they like.
+# Less is a thread's last spin before an idle spell, which costs no request.
 _SECONDS_OF_WAITING_THAT_COUNT = 0.1
 
 

@@ -1,4 +1,4 @@
-// Causal paged attention for a whole batch, with scores, softmax and sums in fp32.
+// Paged attention for a whole batch, with scores, softmax and sums in fp32.
 //
 // The heads that share a KV head are extra rows of one job: a request's row r is head
 // r % group of its token r / group. Only slots that some row can see are ever read.
@@ -26,6 +26,7 @@ typedef struct {
   const int64_t *slots;
   int64_t num_spans, num_slots, table_stride, group, num_kv_heads, head_size, window;
   int64_t block_size, block_stride, head_stride, slot_stride, type;
+  int64_t is_causal;  // or else each row stands at its request's last position
 } Plan;
 
 typedef struct { void *values; int64_t token_stride; } Heads;
@@ -49,7 +50,8 @@ INLINE void *cache_entry(const Plan *plan, const void *cache, int64_t block,
 }
 
 INLINE int64_t position_of(const Job *job, int row) {
-  return job->span.first_position + (job->span.first_row + row) / job->plan->group;
+  const int64_t token = (job->span.first_row + row) / job->plan->group;
+  return job->span.first_position + job->plan->is_causal * token;
 }
 
 INLINE void *head_of(const Job *job, Heads heads, int row) {

@@ -5,6 +5,7 @@ checked here.
 """
 
 from array import array
+from dataclasses import replace
 
 import torch
 
@@ -30,6 +31,7 @@ class Plan:
         kv_cache: torch.Tensor,
         num_heads: int,
         sliding_window: int | None,
+        is_causal: bool = True,
     ) -> None:
         _, num_kv_heads, block_size, entry_size = kv_cache.shape
         self._library, self._dtype = library.load(), kv_cache.dtype
@@ -39,7 +41,7 @@ class Plan:
         self._slots = step.slot_mapping.long().contiguous()
         self._check(step, kv_cache)
         group = num_heads // num_kv_heads
-        self._spans = _spans(step, group, self._library.tile_rows)
+        self._spans = _spans(step, group, self._library.tile_rows, is_causal)
         fields = {  # as Plan in attention.c
             "spans": self._spans.data_ptr(),
             "block_table": self._table.data_ptr(),
@@ -56,6 +58,7 @@ class Plan:
             "head_stride": kv_cache.stride(1),
             "slot_stride": kv_cache.stride(2),
             "type": TYPES[kv_cache.dtype],
+            "is_causal": is_causal,
         }
         self._fields = array("q", fields.values())
         self._address = self._fields.buffer_info()[0]
@@ -131,7 +134,34 @@ class Plan:
             raise IndexError("a block or a slot is outside the KV cache")
 
 
-def _spans(step: AttentionStep, group: int, tile_rows: int) -> torch.Tensor:
+def attend_to_whole_requests(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    step: AttentionStep,
+    output: torch.Tensor,
+    scale: float,
+) -> None:
+    """An encoder's attention. Its keys and values are a cache with blocks of one."""
+    cache = torch.cat((key, value), dim=-1)[:, :, None]
+
+    def plan() -> Plan:
+        starts = torch.tensor(step.query_start_loc)
+        lengths = starts.diff().tolist()
+        table = starts[:-1, None] + torch.arange(max(lengths))
+        table.clamp_(max=len(cache) - 1)
+        paged = replace(
+            step, seq_lens=lengths, block_table=table, slot_mapping=starts[:0]
+        )
+        return Plan(paged, cache, query.shape[1], None, is_causal=False)
+
+    kind = attend_to_whole_requests, query.shape, cache.shape, cache.dtype
+    step.planned(kind, plan).attend(query, cache, output, scale)
+
+
+def _spans(
+    step: AttentionStep, group: int, tile_rows: int, is_causal: bool
+) -> torch.Tensor:
     """Each row is a Span of attention.c."""
     spans = []
     for request, seq_len in enumerate(step.seq_lens):
@@ -141,7 +171,7 @@ def _spans(step: AttentionStep, group: int, tile_rows: int) -> torch.Tensor:
             (
                 request,
                 start,
-                seq_len - (end - start),
+                seq_len - (end - start if is_causal else 1),
                 row,
                 min(tile_rows, num_rows - row),
             )

@@ -22,7 +22,22 @@ class NativeAttentionImpl(TorchAttentionImpl):
         # vLLM does not say these when it asks for a backend.
         lacking = self.logits_soft_cap or self.alibi_slopes is not None
         objections = {NATIVE_PAGED.name: "has no soft cap or ALiBi"} if lacking else {}
+        if self.sliding_window and self.attn_type == AttentionType.ENCODER_ONLY:
+            objections[NATIVE_PAGED.name] = "has no window that looks both ways"
         return choose_checked(self, NATIVE_PAGED, TORCH_PAGED, objections=objections)
+
+    def attend_uncached(
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        step: AttentionStep,
+        output: torch.Tensor,
+    ) -> None:
+        if self.choice.kernel != NATIVE_PAGED.name:
+            super().attend_uncached(query, key, value, step, output)
+            return
+        attention.attend_to_whole_requests(query, key, value, step, output, self.scale)
 
     def attend_paged(
         self,
@@ -61,10 +76,6 @@ class NativeAttentionBackend(TorchAttentionBackend):
     @classmethod
     def supports_head_size(cls, head_size: int) -> bool:
         return attention.takes_head_size(head_size)
-
-    @classmethod
-    def supports_attn_type(cls, attn_type: str) -> bool:
-        return attn_type == AttentionType.DECODER
 
     @classmethod
     def supports_sink(cls) -> bool:

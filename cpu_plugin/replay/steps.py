@@ -21,6 +21,7 @@ from vllm.model_executor.layers.attention.attention import (
     get_attention_context,
 )
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+from vllm.v1.attention.backend import AttentionType
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
@@ -155,7 +156,8 @@ class Replay:
 
 
 def _is_planned(layer: Attention) -> bool:
-    return choice_of(layer).kernel == NATIVE_PAGED.name
+    is_paged = layer.attn_type == AttentionType.DECODER
+    return is_paged and choice_of(layer).kernel == NATIVE_PAGED.name
 
 
 def _plan_each_step(

@@ -68,20 +68,30 @@ class TorchAttentionImpl(AttentionImpl):
         if attn_metadata is None:  # vLLM's memory profiling run, which has no cache
             return output.zero_()
         if self.attn_type == AttentionType.ENCODER_ONLY:
-            encoder_attention(
-                query,
-                key,
-                value,
-                output,
-                attn_metadata.query_start_loc,
-                self.scale,
-                self.sliding_window,
-                self.logits_soft_cap,
-                self.alibi_slopes,
-            )
+            self.attend_uncached(query, key, value, attn_metadata, output)
         else:
             self.attend_paged(query, key, value, kv_cache, attn_metadata, output)
         return output
+
+    def attend_uncached(
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        step: AttentionStep,
+        output: torch.Tensor,
+    ) -> None:
+        encoder_attention(
+            query,
+            key,
+            value,
+            output,
+            step.query_start_loc,
+            self.scale,
+            self.sliding_window,
+            self.logits_soft_cap,
+            self.alibi_slopes,
+        )
 
     def attend_paged(
         self,

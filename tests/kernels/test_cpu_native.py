@@ -1,5 +1,7 @@
 """The CPU's attention, small layers and row scan in C, for each width of vector."""
 
+from itertools import pairwise
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -19,6 +21,7 @@ from platform_plugins.kernels import row_scan as plain
 from platform_plugins.kernels import torch_attention
 from platform_plugins.kernels.attention_step import AttentionStep
 from platform_plugins.kernels.conformance import scan
+from platform_plugins.kernels.conformance.compare import TOLERANCES, compare
 from platform_plugins.kernels.conformance.runner import Status, run_check
 from platform_plugins.kernels.runner.sampling import argmax
 
@@ -182,3 +185,19 @@ def test_the_gated_delta_rule_checks_its_indices(token, block):
     tokens, blocks = torch.tensor([[token]]), torch.tensor([block])
     with pytest.raises(IndexError):
         gated_delta.advance(*delta_layer(4), tokens, None, blocks)
+
+
+@each_dtype
+@pytest.mark.parametrize("num_kv_heads", [1, 4])
+def test_an_encoders_tokens_see_their_whole_request_and_no_other(dtype, num_kv_heads):
+    torch.manual_seed(0)
+    starts = [0, 1, 1, 4, 9, 80, 113]
+    query = torch.randn(113, 4, 32).to(dtype)
+    key, value = torch.randn(2, 113, num_kv_heads, 32).to(dtype)
+    value[4:9], output = torch.nan, torch.zeros_like(query)
+    step = AttentionStep(113, starts, [], torch.empty(0), torch.empty(0), True)
+    attention.attend_to_whole_requests(query, key, value, step, output, 0.3)
+    for start, end in pairwise([0, *starts[2:]]):
+        heads = (x[start:end].double().transpose(0, 1) for x in (query, key, value))
+        exact = F.scaled_dot_product_attention(*heads, scale=0.3, enable_gqa=True)
+        compare(output[start:end].double(), exact.transpose(0, 1), TOLERANCES[dtype])
