@@ -151,6 +151,6 @@ def _prefill_work(config, num_tokens):
 
 def _beside(url, peer_url, rounds, measure, *arguments):
     for each in (url, peer_url):
-        load.output_rate(each, 1, 4)
+        load.output_rate(each, 1, 16)  # long enough for ours to record its step
     ours, peer = (partial(measure, each, *arguments) for each in (url, peer_url))
     return take_turns(ours, peer, rounds)

@@ -21,6 +21,7 @@ logger = get_logger(__name__)
 _SECONDS_BETWEEN_READINGS = 0.5
 # A busy program gets only half of a core that it shares with one of our threads.
 _SHARE_THAT_TAKES_A_CORE = 0.4
+_SHARE_WHILE_SERVING = 0.9
 # Less is a thread's last spin before an idle spell, which costs no request.
 _SECONDS_OF_WAITING_THAT_COUNT = 0.1
 
@@ -55,10 +56,14 @@ class Threads:
             return False
         before, now = self._last, self._read()
         self._last, threads = now, torch.get_num_threads()
-        load = (now.others_ran - before.others_ran) / (now.clock - before.clock)
+        seconds = now.clock - before.clock
+        load = (now.others_ran - before.others_ran) / seconds
+        ran, waited = now.we_ran - before.we_ran, now.we_waited - before.we_waited
+        was_idle = ran + waited < _SHARE_WHILE_SERVING * threads * seconds
+        if was_idle and _whole_cores(load):  # they may have ended long ago
+            load = min(load, _others_running_now())
         free = len(self._cpus) - _whole_cores(load)
         # A container's weight can win it its cores on a machine that has none free.
-        ran, waited = now.we_ran - before.we_ran, now.we_waited - before.we_waited
         was_held_up = ran > 0 and waited > _SECONDS_OF_WAITING_THAT_COUNT
         waiting = threads * waited / (ran + waited) if was_held_up else 0
         wanted = max(1, min(self._most, free), threads - _whole_cores(waiting))
@@ -84,6 +89,16 @@ class Threads:
                 running, waiting, _ = map(int, thread.read_text().split())
                 ran, waited = ran + running / 1e9, waited + waiting / 1e9
         return _Reading(time.monotonic(), all_ran - server_ran, ran, waited)
+
+
+def _others_running_now() -> int:
+    """The fewest in a few looks, since the request's sender may still be running."""
+    counts = []
+    for _ in range(3):
+        time.sleep(0.002)
+        running, _ = Path("/proc/loadavg").read_text().split()[3].split("/")
+        counts.append(int(running) - 1)
+    return min(counts)
 
 
 def _whole_cores(load: float) -> int:

@@ -59,9 +59,16 @@ def test_threads_give_way_and_come_back(two_cores):
 
 
 def test_what_others_do_while_it_is_idle_takes_no_thread(two_cores):
-    with Server(SMOLLM2, fresh=True) as server:
+    with Server(SMOLLM2, *PROBE, fresh=True) as server:
         for _ in range(5):
             server.complete("Once upon a time " * 60, 1, cache_salt=uuid.uuid4().hex)
             with a_busy_program(), a_busy_program():
                 time.sleep(1)
         assert "give way" not in server.log
+
+        with a_busy_program():
+            seconds_for_an_answer(server)
+            assert server.probe("threads") == [1]
+            time.sleep(1)
+        server.complete("Once upon a time", 1)
+        assert server.probe("threads") == [2]
