@@ -71,7 +71,8 @@ class TestWithNoFlags:
         assert server.metric("vllm:guard_enabled") == 6
 
     def test_chat_streams_the_same_answer(self, server):
-        question = "What is the capital of France?"
+        # Without the last sentence, ending and going on are a near tie in bfloat16.
+        question = "What is the capital of France? Answer in one word."
         whole = self.chat(server, question).choices[0]
         chunks = self.chat(server, question, stream=True)
         assert "Paris" in whole.message.content
