@@ -10,7 +10,7 @@ from tests.support.machines import full
 from tests.support.models import MINILM, SMOLLM2, byte_tokenizer
 from tests.support.server import Server
 
-QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+QUESTION = [{"role": "user", "content": "Name the capital of France."}]
 
 
 @full
