@@ -7,9 +7,9 @@
 // As RowState.
 enum { HEALTHY = 0, NOT_A_NUMBER = -1, INFINITE = -2, ALL_MASKED = -3, FLAT = -4, NUM_STATES = 5 };
 enum { NUM_TOKENS = 1 << 18, LEAST_READING = 1 << 25, LOGPROB_STEPS = 8, ENTROPY_STEPS = 4 };
-enum { STRETCH = 16 * LANES };
+enum { STRETCH = 16 * LANES, TOGETHER = 6 };
 
-// Of finite values. A healthy row differs within its first few.
+// A healthy row differs within its first few.
 INLINE int is_flat(const void *row, int64_t width, Type type) {
   const float first = load(row, 0, width, type)[0];
   for (int64_t i = 0; i < width; i += LANES) {
@@ -52,6 +52,7 @@ INLINE Floats load_logits(const void *row, int64_t index, int64_t width, Type ty
   return choose_floats(real, values, (Floats){0} - __builtin_inff());
 }
 
+// `b`, if either is NaN.
 INLINE Floats higher(Floats a, Floats b) {
 #if defined(__AVX512F__)
   return _mm512_max_ps(a, b);
@@ -95,46 +96,51 @@ INLINE Peak peak_of(const void *row, int64_t width, Type type) {
   return (Peak){highs[best], start + best};
 }
 
-// exp(x / 2) for x <= 0, within 0.3%. That is finer than a reading, and twice as fast as
-// exp_of_negative.
-INLINE Floats rough_root(Floats x) {
-  const Floats power = higher(x * 0.72134752f, (Floats){0} - 60);
-  const Floats shifted = power + 0x1.8p23f, rest = power - (shifted - 0x1.8p23f);
-  const Floats series = (rest * 0.23985f + 0.70294f) * rest + 1;
-  return (Floats)((Words)series + ((Words)shifted << 23));
-}
-
 typedef struct {
   Floats totals, roots;
 } Sums;
 
-INLINE void add_to(Sums *sums, Floats below_peak) {
-  const Floats root = rough_root(below_peak);
-  sums->totals += root * root;
-  sums->roots += root;
+// Adds exp(x / 2) and its square, for x <= 0. That is within 0.3%, which is finer than a
+// reading, and twice as fast as exp_of_negative. A NaN stays one.
+// Each stage takes every vector, or a core would wait on one long chain at a time.
+INLINE void add_to(Sums *sums, Floats *x, int count) {
+  const float to_power = 0.72134752f, rounder = 0x1.8p23f + 127;
+  Floats shifted[TOGETHER];
+  UNROLL for (int i = 0; i < count; i++) x[i] = higher((Floats){0} - 80, x[i]);
+  UNROLL for (int i = 0; i < count; i++) shifted[i] = x[i] * to_power + rounder;
+  UNROLL for (int i = 0; i < count; i++) x[i] = x[i] * to_power - (shifted[i] - rounder);
+  UNROLL for (int i = 0; i < count; i++) x[i] = (x[i] * 0.23985f + 0.70294f) * x[i] + 1;
+  UNROLL for (int i = 0; i < count; i++) x[i] *= (Floats)((Words)shifted[i] << 23);
+  UNROLL for (int i = 0; i < count; i++) sums->totals += x[i] * x[i];
+  UNROLL for (int i = 0; i < count; i++) sums->roots += x[i];
 }
 
-// Of a healthy row, which its scan has left in the cache.
-INLINE int32_t read_row(const void *row, int64_t width, Type type) {
+INLINE int32_t read_row(const void *row, int64_t width, Type type, int flat) {
   const Peak peak = peak_of(row, width, type);
-  Sums even = {0}, odd = {0};
+  Sums sums = {0};
+  Floats x[TOGETHER];
   int64_t done = 0;
-  for (; done + 2 * LANES <= width; done += 2 * LANES) {
-    add_to(&even, load(at(row, done, type), 0, 2 * LANES, type) - peak.value);
-    add_to(&odd, load(at(row, done, type), LANES, 2 * LANES, type) - peak.value);
+  for (; done + TOGETHER * LANES <= width; done += TOGETHER * LANES) {
+    UNROLL for (int i = 0; i < TOGETHER; i++)
+      x[i] = load(at(row, done, type), i * LANES, TOGETHER * LANES, type) - peak.value;
+    add_to(&sums, x, TOGETHER);
   }
-  for (; done < width; done += LANES)
-    add_to(&even, load_logits(row, done, width, type) - peak.value);
-  const float surprisal = logf(sum_lanes(even.totals + odd.totals));
-  const float entropy = 2 * logf(sum_lanes(even.roots + odd.roots)) - surprisal;
+  for (; done < width; done += LANES) {
+    x[0] = load_logits(row, done, width, type) - peak.value;
+    add_to(&sums, x, 1);
+  }
+  const float surprisal = logf(sum_lanes(sums.totals));
+  // A NaN makes it so, as does a peak of either infinity. So a healthy row needs no scan.
+  if (isnan(surprisal)) return scan_row(row, width, type, flat);
+  if (flat && is_flat(row, width, type)) return FLAT;
+  const float entropy = 2 * logf(sum_lanes(sums.roots)) - surprisal;
   return peak.token % NUM_TOKENS +
          (int32_t)(surprisal * LOGPROB_STEPS + 0.5f) * NUM_TOKENS +
          (int32_t)(entropy * ENTROPY_STEPS + 1.5f) * LEAST_READING;
 }
 
 INLINE int32_t flag_of(const void *row, int64_t width, Type type, int flat, int read) {
-  const int32_t state = scan_row(row, width, type, flat);
-  return read && state == HEALTHY ? read_row(row, width, type) : state;
+  return read ? read_row(row, width, type, flat) : scan_row(row, width, type, flat);
 }
 
 static int32_t flag_row(const void *row, int64_t width, Type type, int flat, int read) {

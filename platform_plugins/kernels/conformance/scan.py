@@ -73,6 +73,7 @@ def _verify(
     logits = rows.to(device, copy=True)
     maxima = row_maxima(logits).cpu()
     pairs = scan(logits.roll(1, 0).float(), False, True, logits).tolist()
+    when_read = scan(logits.clone(), True, True, read=True).tolist()
     launch = partial(scan, logits, True, True)
     states, blanked = launch().tolist(), logits.cpu()
     for i, (rest, value, place, state) in enumerate(cases):
@@ -82,6 +83,8 @@ def _verify(
             raise Mismatch(f"misread {where}, or the row beside it")
         if states[i] != state or repr(float(maxima[i])) != repr(value):
             raise Mismatch(f"misread {where}")
+        if min(when_read[i], 0) != state:
+            raise Mismatch(f"misread {where}, while it took readings")
         if not (blanked[i] == (rows[i] if state is RowState.HEALTHY else 0)).all():
             raise Mismatch(f"did not leave finite logits for {where}")
     _verify_readings(scan, width, dtype, device)
