@@ -12,7 +12,7 @@ from platform_plugins.kernels.row_scan import ENTROPY_STEPS, LEAST_READING
 
 WINDOW = 16
 FEWEST_ROWS = 8
-"""A shorter window counts as this long, or one odd row would make a sign."""
+"""Fewer say too little, since one odd row would sway them."""
 MARGIN, _WIDE_MARGIN = 0.25, 0.45
 """In nats above its usual level, where an uncertainty is a weak and a strong sign."""
 _FEWEST_REQUESTS, _RECENT_REQUESTS = 8, 256
@@ -21,6 +21,10 @@ _LOOPS = ((32, 0.6), (16, 0.4))
 before a stream has carried 32 tokens of it."""
 _LARGEST_RATION, _RATION_FOR_A_REQUEST = 8.0, 0.0025
 _WARY_VERIFICATIONS = 16
+_FIRST_LEVEL = 0.55
+"""Of the most uncertainty that there can be, until it has seen some requests."""
+_CHOICES = [math.exp((step - 1) / ENTROPY_STEPS) for step in range(64)]
+"""By a reading's entropy: how many equally likely tokens are as uncertain."""
 
 
 @dataclass
@@ -44,18 +48,20 @@ class Trail:
     is_loop_cleared: bool = False
 
     def uncertainty(self) -> float:
-        """The mean entropy of its last rows."""
+        """Arimoto's conditional entropy over its last rows. Missing ones are certain.
+
+        Word salad too is sure how its words end, which would pull a plain mean down.
+        """
         flags = self.flags[-WINDOW:]
-        steps = sum([flag // LEAST_READING - 1 for flag in flags])
-        return steps / ENTROPY_STEPS / max(len(flags), FEWEST_ROWS)
+        choices = sum([_CHOICES[flag // LEAST_READING] for flag in flags])
+        return math.log((choices + WINDOW - len(flags)) / WINDOW)
 
 
 class UsualLevels:
     """Of the peaks of uncertainty in this server's recent requests."""
 
     def __init__(self, vocab_size: int) -> None:
-        # Until it has seen some: half of the most that there can be.
-        self.median = self.fence = self.high = math.log(vocab_size) / 2
+        self.median = self.fence = self.high = _FIRST_LEVEL * math.log(vocab_size)
         self._peaks: deque[float] = deque(maxlen=_RECENT_REQUESTS)
 
     def add(self, peak: float) -> None:
