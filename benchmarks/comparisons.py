@@ -1,5 +1,6 @@
 """The CPU platform beside its peers. Each function yields `Comparison`s."""
 
+from contextlib import contextmanager
 from functools import partial
 
 from benchmarks import load, models
@@ -16,13 +17,8 @@ serve = partial(Server, fresh=True, show_log=False)
 def small_gguf(args):
     model = models.smollm2_gguf(args.folder)
     goals = {16: 1.3, 1: 0.8}
-    with serve(model) as server, llama_server(args.llama_server, model, 16) as peer:
-        load.settle(server.url)
-        beside = partial(_beside, server.url, peer, args.rounds)
-        for clients, goal in goals.items():
-            rates = beside(load.output_rate, clients, 64)
-            name = f"135M Q4_0 / llama-server, {clients} at once"
-            yield Comparison(name, "tokens/s", *rates, goal)
+    with _beside_llama_server(args, model, model, max(goals)) as beside:
+        yield from _rates_beside(beside, "135M Q4_0 / llama-server", goals)
         rates = beside(partial(load.vllm_bench_rate, model=model), 16)
         name = "The same by `vllm bench serve`, 16 at once"
         yield Comparison(name, "tokens/s", *rates, goals[16])
@@ -128,16 +124,22 @@ def scaling(args):
 
 
 def _rates(args, name, model, gguf, goals):
+    with _beside_llama_server(args, model, gguf, max(goals)) as beside:
+        yield from _rates_beside(beside, name, goals)
+
+
+def _rates_beside(beside, name, goals):
     """`goals` are by the number of clients."""
-    with (
-        serve(model) as server,
-        llama_server(args.llama_server, gguf, max(goals)) as peer,
-    ):
+    for clients, goal in goals.items():
+        rates = beside(load.output_rate, clients, 64)
+        yield Comparison(f"{name}, {clients} at once", "tokens/s", *rates, goal)
+
+
+@contextmanager
+def _beside_llama_server(args, model, gguf, clients):
+    with serve(model) as server, llama_server(args.llama_server, gguf, clients) as peer:
         load.settle(server.url)
-        beside = partial(_beside, server.url, peer, args.rounds)
-        for clients, goal in goals.items():
-            rates = beside(load.output_rate, clients, 64)
-            yield Comparison(f"{name}, {clients} at once", "tokens/s", *rates, goal)
+        yield partial(_beside, server.url, peer, args.rounds)
 
 
 def _prefill_work(config, num_tokens):

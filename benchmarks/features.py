@@ -161,11 +161,16 @@ def loading_and_doctor(args):
             title = f"Loading {name} into {taken[1]} GiB / the rest"
             yield _times(title, ([loading], [rest]), 2.0)
             if "Q4" in name:
-                doctor = _seconds(partial(run, "vllm-platform", "doctor", server.url))
+                doctor = _seconds(partial(_doctor, server.url))
                 yield _times(f"doctor on {name} / the same", ([doctor], [rest]), 1.0)
 
 
 GROUPS = (adapters, images, text, embeddings, loading_and_doctor)
+
+
+def _doctor(url):
+    result = run("vllm-platform", "doctor", url)
+    assert result.returncode == 0, result.stdout + result.stderr
 
 
 def _picture():
