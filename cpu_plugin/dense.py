@@ -136,9 +136,11 @@ def check_dense_gemm(gemm: type[DenseGemm], dtype: torch.dtype) -> str | None:
     """Why the kernel is wrong on this CPU, or None if it is right."""
     generator = torch.Generator().manual_seed(0)
     x, weight = (
-        torch.randn(rows, 992, generator=generator, dtype=torch.float32).to(dtype)
+        torch.randn(rows, 1000, generator=generator, dtype=torch.float32).to(dtype)
         for rows in (3, 40)
     )
+    if not gemm.supports(weight):  # it takes only whole blocks of columns
+        x, weight = x[:, :992].contiguous(), weight[:, :992].contiguous()
     exact = x.double() @ weight.double().T
     error = (gemm(weight)(x, None) - exact).norm() / exact.norm()
     # One rounding gives about a fifth of eps.

@@ -111,12 +111,11 @@ class CpuPluginPlatform(TritonlessPlatform, CpuPlatform):
 
     @classmethod
     def get_punica_wrapper(cls) -> str:
-        from cpu_plugin.native import library
+        from cpu_plugin.native import lora_wrapper
 
-        if why := library.why_unavailable():
-            log_choice("LoRA", "plain torch", f"native {why}")
+        if not lora_wrapper.is_chosen():
             return super().get_punica_wrapper()
-        return "cpu_plugin.native.lora.NativePunicaWrapper"
+        return "cpu_plugin.native.lora_wrapper.NativePunicaWrapper"
 
     @classmethod
     def opaque_attention_op(cls) -> bool:

@@ -1,12 +1,13 @@
 """attention.c as a vLLM attention backend: one call for a layer's whole batch."""
 
+from functools import cache
 from typing import Any
 
 import torch
 from vllm.v1.attention.backend import AttentionType
 
 from cpu_plugin.native import attention, library
-from cpu_plugin.native.conformance import NATIVE_PAGED
+from cpu_plugin.native.conformance import NATIVE_PAGED, encoder_check
 from platform_plugins.attention.check import choose_checked
 from platform_plugins.attention.torch_backend import (
     TorchAttentionBackend,
@@ -15,6 +16,7 @@ from platform_plugins.attention.torch_backend import (
 from platform_plugins.kernel_choice import Choice
 from platform_plugins.kernels.attention_step import AttentionStep
 from platform_plugins.kernels.conformance.attention import TORCH_PAGED
+from platform_plugins.kernels.conformance.runner import run_check
 
 
 class NativeAttentionImpl(TorchAttentionImpl):
@@ -22,8 +24,12 @@ class NativeAttentionImpl(TorchAttentionImpl):
         # vLLM does not say these when it asks for a backend.
         lacking = self.logits_soft_cap or self.alibi_slopes is not None
         objections = {NATIVE_PAGED.name: "has no soft cap or ALiBi"} if lacking else {}
-        if self.sliding_window and self.attn_type == AttentionType.ENCODER_ONLY:
-            objections[NATIVE_PAGED.name] = "has no window that looks both ways"
+        if self.attn_type == AttentionType.ENCODER_ONLY:
+            heads = self.head_size, self.num_heads, self.num_kv_heads
+            if self.sliding_window:
+                objections[NATIVE_PAGED.name] = "has no window that looks both ways"
+            elif failure := _encoder_failure(*heads, torch.get_default_dtype()):
+                objections[NATIVE_PAGED.name] = f"is wrong on this device ({failure})"
         return choose_checked(self, NATIVE_PAGED, TORCH_PAGED, objections=objections)
 
     def attend_uncached(
@@ -86,3 +92,10 @@ class NativeAttentionBackend(TorchAttentionBackend):
         if why := library.why_unavailable():
             return [f"that it {why}"]
         return list(super().validate_configuration(*args, **kwargs))
+
+
+@cache
+def _encoder_failure(
+    head_size: int, num_heads: int, num_kv_heads: int, dtype: torch.dtype
+) -> str | None:
+    return run_check(encoder_check(head_size, num_heads, num_kv_heads, dtype)).reason

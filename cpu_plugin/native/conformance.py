@@ -1,11 +1,14 @@
 """What `vllm-platform selftest` checks of the C files beside this one."""
 
+from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
 
-from cpu_plugin.native import attention, fused, gated_delta, library
+from cpu_plugin.native import attention, fused, gated_delta, library, lora
+from platform_plugins.kernels.attention_step import AttentionStep
 from platform_plugins.kernels.conformance import attention as attention_table
 from platform_plugins.kernels.conformance import layers as layers_table
 from platform_plugins.kernels.conformance.attention_inputs import Inputs
@@ -38,12 +41,7 @@ def gated_delta_check(
     """Two sequences read a prompt, and then each decodes a token into another block."""
 
     def verify() -> Verified:
-        generator = torch.Generator().manual_seed(0)
-
-        def random(*shape: int) -> torch.Tensor:
-            wide = torch.randn(shape, generator=generator, dtype=torch.float32)
-            return wide.to(dtype)
-
+        random = _random_tensors(dtype)
         widths = [2 * key_size, 2 * key_size, 4 * value_size]
         qkv, b, a = random(12, sum(widths)), random(12, 4), random(12, 4)
         taps, a_log, dt_bias = random(sum(widths), num_taps), random(4), random(4)
@@ -71,9 +69,54 @@ def gated_delta_check(
     return Check("gated delta", "native", case, dtype, torch.device("cpu"), verify)
 
 
+def encoder_check(
+    head_size: int, num_heads: int, num_kv_heads: int, dtype: torch.dtype
+) -> Check:
+    def verify() -> Verified:
+        random, starts = _random_tensors(dtype), [0, 1, 6, 43]
+        query = random(43, num_heads, head_size)
+        key, value = random(2, 43, num_kv_heads, head_size)
+        output, nothing = torch.full_like(query, torch.nan), torch.empty(0)
+        step = AttentionStep(43, starts, [], nothing, nothing, True)
+        arguments = query, key, value, step, output, head_size**-0.5
+        (launch := partial(attention.attend_to_whole_requests, *arguments))()
+        heads = [x.double().transpose(0, 1) for x in (query, key, value)]
+        requests = ([x[:, slice(*span)] for x in heads] for span in pairwise(starts))
+        exact = [F.scaled_dot_product_attention(*r, enable_gqa=True) for r in requests]
+        expected = torch.cat(exact, dim=1).transpose(0, 1)
+        return Verified(compare(output.double(), expected, TOLERANCES[dtype]), launch)
+
+    name, case = NATIVE_PAGED.name, f"an encoder's heads of {head_size}"
+    return Check("attention", name, case, dtype, torch.device("cpu"), verify)
+
+
+def lora_check(dtype: torch.dtype) -> Check:
+    def verify() -> Verified:
+        random, slots = _random_tensors(dtype), torch.tensor([2, -1, 0, 2])
+        y, x, stack = random(4, 37), random(4, 203), random(3, 1, 37, 203)
+        products = (stack[slots, 0].double() @ x[:, :, None].double())[:, :, 0]
+        expected = y + 0.125 * products * (slots >= 0)[:, None]
+        (launch := partial(lora.multiply, y, x, stack, slots, 0.125, True))()
+        return Verified(compare(y.double(), expected, TOLERANCES[dtype]), launch)
+
+    case = "two adapters and none"
+    return Check("LoRA", "native", case, dtype, torch.device("cpu"), verify)
+
+
+def _random_tensors(dtype: torch.dtype) -> Callable[..., torch.Tensor]:
+    generator = torch.Generator().manual_seed(0)
+
+    def random(*shape: int) -> torch.Tensor:
+        return torch.randn(shape, generator=generator, dtype=torch.float32).to(dtype)
+
+    return random
+
+
 def checks(device: torch.device) -> list[Check]:
     found = list(attention_table.checks(device, [NATIVE_PAGED]))
     if library.why_unavailable() is None:
         found += layers_table.checks("native", fused, device)
         found += [gated_delta_check(128, 128, 4, dtype) for dtype in TOLERANCES]
+        found += [encoder_check(64, 4, 2, dtype) for dtype in TOLERANCES]
+        found += [lora_check(dtype) for dtype in TOLERANCES]
     return found

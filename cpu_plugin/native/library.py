@@ -12,11 +12,9 @@ from cpu_plugin.replay.tape import taped
 
 class Library:
     def __init__(self, capability: str | None = None) -> None:
-        names = "attention.c", "gated_delta.c", "layers.c", "lora.c", "row_scan.c"
-        attention, gated_delta, layers, lora, row_scan = (
-            CDLL(str(built(Path(__file__).with_name(name), capability)))
-            for name in names
-        )
+        self._capability = capability
+        names = "attention.c", "gated_delta.c", "layers.c", "row_scan.c"
+        attention, gated_delta, layers, row_scan = map(self._open, names)
         self.tile_rows = c_int32.in_dll(attention, "tile_rows").value
         heads = (c_void_p, c_int64)
         self.write_cache = _void(attention.write_cache, c_void_p, *heads * 2, c_void_p)
@@ -25,8 +23,6 @@ class Library:
         )
         gated_delta.gated_delta.argtypes = (c_void_p, c_float, c_int)
         self.gated_delta = gated_delta.gated_delta
-        lora.apply_adapters.argtypes = (*[c_void_p] * 5, c_float, c_int, c_int)
-        self.apply_adapters = taped(lora.apply_adapters)
         rows = (c_int64, c_int64, c_int, c_int)
         self.rms_norm = _void(layers.rms_norm, *[c_void_p] * 5, *rows, c_float, c_int)
         self.swiglu = _void(layers.swiglu, c_void_p, c_void_p, *rows)
@@ -36,6 +32,16 @@ class Library:
         self.rotate = _void(
             layers.rotate, *[c_void_p] * 4, *[c_int64] * 6, *[c_int] * 3
         )
+
+    @functools.cached_property
+    def apply_adapters(self) -> Callable[..., Any]:
+        """Compiled only for a server that has LoRA."""
+        function = self._open("lora.c").apply_adapters
+        function.argtypes = (*[c_void_p] * 5, c_float, c_int, c_int)
+        return taped(function)
+
+    def _open(self, name: str) -> CDLL:
+        return CDLL(str(built(Path(__file__).with_name(name), self._capability)))
 
 
 def _void(function: Any, *argument_types: type) -> Callable[..., None]:

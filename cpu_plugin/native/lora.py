@@ -1,47 +1,11 @@
-"""LoRA on lora.c, which reads each token's adapter itself and so can be replayed."""
-
-from typing import Any
+"""lora.c, which reads each token's adapter itself and so can be replayed."""
 
 import torch
 from torch import Tensor
 
 from cpu_plugin.native import library
 from cpu_plugin.native.compiler import TYPES
-from cpu_plugin.replay.steps import MAX_TOKENS
 from cpu_plugin.replay.tape import unrecorded
-from platform_plugins.engine.platforms.lora import TorchPunicaWrapper
-
-
-class NativePunicaWrapper(TorchPunicaWrapper):
-    def add_lora_linear(
-        self,
-        y: Tensor,
-        x: Tensor,
-        lora_a_stacked: tuple[Tensor, ...],
-        lora_b_stacked: tuple[Tensor, ...],
-        *args: Any,
-        **kwargs: Any,
-    ) -> None:
-        # vLLM would zero it, but only the rows that were written are read.
-        shape = len(lora_b_stacked), len(x), lora_b_stacked[0].shape[-1]
-        kwargs["buffer"] = x.new_empty(shape, dtype=torch.float32)
-        super().add_lora_linear(y, x, lora_a_stacked, lora_b_stacked, *args, **kwargs)
-
-    def _multiply(
-        self,
-        y: Tensor,
-        x: Tensor,
-        stack: Tensor,
-        scale: float = 1.0,
-        adds: bool = True,
-        slots: Tensor | None = None,
-    ) -> None:
-        # A matmul is faster for a prompt.
-        if torch.compiler.is_compiling() or len(x) > MAX_TOKENS:
-            super()._multiply(y, x, stack, scale, adds, slots)
-            return
-        slots = self._token_lora_indices[: len(x)] if slots is None else slots
-        multiply(y, x, stack, slots, scale, adds)
 
 
 def multiply(

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from cpu_plugin.native.compiler import TYPES, BuildError, built
+from cpu_plugin.native.compiler import TYPES, built, why_not
 from platform_plugins.log import get_logger
 
 logger = get_logger(__name__)
@@ -61,11 +61,11 @@ def addition(a: object, b: object, out: torch.Tensor) -> CCall | None:
 
 @cache
 def _library() -> CDLL | None:
-    try:
-        library = CDLL(str(built(Path(__file__).with_name("runs.c"))))
-    except BuildError as error:
-        logger.info("Replay makes each call from Python, since its C part %s.", error)
+    source = Path(__file__).with_name("runs.c")
+    if why := why_not(partial(built, source)):
+        logger.info("Replay makes each call from Python, since its C part %s.", why)
         return None
+    library = CDLL(str(built(source)))
     library.run.argtypes = c_char_p, c_int64
     library.add.argtypes, library.add.restype = (*[c_void_p] * 3, c_int64, c_int), None
     return library

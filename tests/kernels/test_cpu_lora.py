@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from cpu_plugin.native import lora, lora_wrapper
 from cpu_plugin.native.lora import multiply
 
 
@@ -33,3 +34,12 @@ def test_bad_slots_and_shapes_raise():
     with pytest.raises(ValueError, match="do not fit"):
         multiply(y, x[:, :7], stack, torch.tensor([0]), 1.0, True)
     assert not y.any()
+
+
+def test_a_build_that_reads_the_wrong_adapter_is_passed_over(monkeypatch):
+    def first_adapter(y, x, stack, slots, *arguments):
+        multiply(y, x, stack, slots.clamp(max=0), *arguments)
+
+    assert lora_wrapper.is_chosen.__wrapped__()
+    monkeypatch.setattr(lora, "multiply", first_adapter)
+    assert not lora_wrapper.is_chosen.__wrapped__()

@@ -201,3 +201,10 @@ def test_an_encoders_tokens_see_their_whole_request_and_no_other(dtype, num_kv_h
         heads = (x[start:end].double().transpose(0, 1) for x in (query, key, value))
         exact = F.scaled_dot_product_attention(*heads, scale=0.3, enable_gqa=True)
         compare(output[start:end].double(), exact.transpose(0, 1), TOLERANCES[dtype])
+
+
+def test_the_encoders_check_rejects_a_causal_mask(monkeypatch):
+    spans = attention._spans
+    monkeypatch.setattr(attention, "_spans", lambda *given: spans(*given[:-1], True))
+    check = conformance.encoder_check(32, 2, 2, torch.bfloat16)
+    assert "relative error" in run_check(check).reason

@@ -77,8 +77,19 @@ class TorchPunicaWrapper(PunicaWrapperCPU):
         adds: bool = True,
         slots: Tensor | None = None,
     ) -> None:
-        """Rows with no adapter stay as they are."""
         slots = self._token_lora_indices[: len(x)] if slots is None else slots
+        self._multiply_slots(y, x, stack, slots, scale, adds)
+
+    def _multiply_slots(
+        self,
+        y: Tensor,
+        x: Tensor,
+        stack: Tensor,
+        slots: Tensor,
+        scale: float,
+        adds: bool,
+    ) -> None:
+        """Rows with no adapter stay as they are."""
         # Compiled code would keep the slots of the step that it was traced in.
         for slot in (
             range(len(stack)) if torch.compiler.is_compiling() else self._active
