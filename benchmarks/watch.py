@@ -121,7 +121,7 @@ def measure(model, flags, count, faults, tokens):
     with Server(model, *flags, **options) as server:
         verified = healthy(server, "ordinary", ordinary)
         if faults:
-            planted(server, faults, tokens)
+            planted(server, faults, 2 * tokens)  # so that a late catch shows
             server.probe("threads")
         verified += healthy(server, "odd", odd)
         # Neighbours change a request's rounding, so these are compared alone.
