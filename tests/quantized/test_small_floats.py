@@ -14,6 +14,7 @@ from platform_plugins.quantization.layers.collector import Collector, split_inpu
 from tests.quantized.test_serving import PROMPTS, check
 from tests.support import overflows
 from tests.support.machines import SMALL, full
+from tests.support.models import random_prompt
 from tests.support.npu import CARD
 from tests.support.oracle import mean_kl
 from tests.support.quantize import Scheme, plain_smollm2, write_quantized
@@ -104,7 +105,9 @@ def test_a_tensor_that_does_not_fit_is_named(scheme, name, change, message):
 )
 def test_serves(checkpoints, tmp_path, architecture, scheme, flags):
     source = checkpoints.tiny(architecture)
-    check(*write_quantized(source, tmp_path, scheme), *flags)
+    # In the usual middle one, two experts tie within float16's rounding of a router.
+    prompts = [PROMPTS[0], random_prompt(20, seed=33), PROMPTS[2]]
+    check(*write_quantized(source, tmp_path, scheme), *flags, prompts=prompts)
 
 
 @full
