@@ -1,5 +1,6 @@
 """Norms, activations, rotation and the routing of experts."""
 
+import warnings
 from functools import partial
 
 import torch
@@ -115,3 +116,19 @@ def moe_sum(input, output, **_):
 _aten = torch.library.Library("aten", "IMPL")
 # cuBLAS can hand out its fp32 sums, and torch has no such matmul for the CPU.
 _aten.impl("mm.dtype", lambda a, b, dtype: (a.float() @ b.float()).to(dtype), "CPU")
+
+
+def _mm(stock, keys, a, b, **out):
+    """Torch's 16-bit matmul sums in fp32 too, but is five times slower for a prompt."""
+    is_narrow = a.dtype == b.dtype and a.dtype in (torch.float16, torch.bfloat16)
+    if not is_narrow or len(a) < 16 or b.numel() < 1 << 18:
+        return stock.call_boxed(keys, a, b, **out)
+    sums = a.float() @ b.float()
+    return out["out"].resize_(sums.shape).copy_(sums) if out else sums.to(a.dtype)
+
+
+with warnings.catch_warnings():
+    warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+    for _name in ("mm", "mm.out"):
+        _stock = torch.library.get_kernel(f"aten::{_name}", "CPU")
+        _aten.impl(_name, partial(_mm, _stock), "CPU", with_keyset=True)
