@@ -82,7 +82,10 @@ def encoder_check(
         (launch := partial(attention.attend_to_whole_requests, *arguments))()
         heads = [x.double().transpose(0, 1) for x in (query, key, value)]
         requests = ([x[:, slice(*span)] for x in heads] for span in pairwise(starts))
-        exact = [F.scaled_dot_product_attention(*r, enable_gqa=True) for r in requests]
+        exact = [
+            F.scaled_dot_product_attention(q, k, v, enable_gqa=True)
+            for q, k, v in requests
+        ]
         expected = torch.cat(exact, dim=1).transpose(0, 1)
         return Verified(compare(output.double(), expected, TOLERANCES[dtype]), launch)
 
