@@ -27,7 +27,9 @@ class TorchPunicaWrapper(PunicaWrapperCPU):
         *args: Any,
         **kwargs: Any,
     ) -> None:
-        self._update_base_metadata(mapping, lora_index_to_id, max_loras)
+        update = self._update_base_metadata
+        takes_size = "vocab_size" in update.__code__.co_varnames  # before vLLM 0.36
+        update(mapping, lora_index_to_id, max_loras, *(args if takes_size else ()))
         used = {*mapping.index_mapping, *mapping.prompt_mapping}
         self._active = [
             slot for slot, id_ in enumerate(lora_index_to_id) if id_ in used
