@@ -30,8 +30,12 @@ def choose(
     objection: Objection,
     check: Objection | None = None,
     why: str = "the first choice",
+    reference: str | None = None,
 ) -> Choice:
-    """The first kernel that draws no objection, and then passes the check."""
+    """The first kernel that draws no objection, and then passes the check.
+
+    If none does, the `reference` runs, which has nothing to be checked against.
+    """
     passed_over: list[str] = []
     for name in names:
         if reason := objection(name):
@@ -41,6 +45,8 @@ def choose(
         else:
             return log_choice(job, name, "; ".join(passed_over) or why, bool(check))
     reasons = "; ".join(passed_over) or "none exists"
+    if reference:
+        return log_choice(job, reference, reasons)
     raise ValueError(f"No kernel can run {job}: {reasons}.")
 
 

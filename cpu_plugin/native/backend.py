@@ -24,13 +24,20 @@ class NativeAttentionImpl(TorchAttentionImpl):
         # vLLM does not say these when it asks for a backend.
         lacking = self.logits_soft_cap or self.alibi_slopes is not None
         objections = {NATIVE_PAGED.name: "has no soft cap or ALiBi"} if lacking else {}
-        if self.attn_type == AttentionType.ENCODER_ONLY:
-            heads = self.head_size, self.num_heads, self.num_kv_heads
-            if self.sliding_window:
-                objections[NATIVE_PAGED.name] = "has no window that looks both ways"
-            elif failure := _encoder_failure(*heads, torch.get_default_dtype()):
-                objections[NATIVE_PAGED.name] = f"is wrong on this device ({failure})"
-        return choose_checked(self, NATIVE_PAGED, TORCH_PAGED, objections=objections)
+        is_encoder = self.attn_type == AttentionType.ENCODER_ONLY
+        if is_encoder and self.sliding_window:
+            objections[NATIVE_PAGED.name] = "has no window that looks both ways"
+        heads = self.head_size, self.num_heads, self.num_kv_heads
+        dtype = torch.get_default_dtype()
+
+        def check_encoder(name: str) -> str | None:
+            applies = is_encoder and name == NATIVE_PAGED.name
+            return _encoder_failure(*heads, dtype) if applies else None
+
+        kernels = NATIVE_PAGED, TORCH_PAGED
+        return choose_checked(
+            self, *kernels, objections=objections, further_check=check_encoder
+        )
 
     def attend_uncached(
         self,

@@ -80,17 +80,27 @@ def encoder_check(
         step = AttentionStep(43, starts, [], nothing, nothing, True)
         arguments = query, key, value, step, output, head_size**-0.5
         (launch := partial(attention.attend_to_whole_requests, *arguments))()
-        heads = [x.double().transpose(0, 1) for x in (query, key, value)]
-        requests = ([x[:, slice(*span)] for x in heads] for span in pairwise(starts))
-        exact = [
-            F.scaled_dot_product_attention(q, k, v, enable_gqa=True)
-            for q, k, v in requests
-        ]
-        expected = torch.cat(exact, dim=1).transpose(0, 1)
+        expected = encoder_reference(query, key, value, starts, head_size**-0.5)
         return Verified(compare(output.double(), expected, TOLERANCES[dtype]), launch)
 
     name, case = NATIVE_PAGED.name, f"an encoder's heads of {head_size}"
     return Check("attention", name, case, dtype, torch.device("cpu"), verify)
+
+
+def encoder_reference(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    starts: list[int],
+    scale: float,
+) -> torch.Tensor:
+    heads = [x.double().transpose(0, 1) for x in (query, key, value)]
+    requests = ([x[:, slice(*span)] for x in heads] for span in pairwise(starts))
+    exact = [
+        F.scaled_dot_product_attention(q, k, v, scale=scale, enable_gqa=True)
+        for q, k, v in requests
+    ]
+    return torch.cat(exact, dim=1).transpose(0, 1)
 
 
 def lora_check(dtype: torch.dtype) -> Check:

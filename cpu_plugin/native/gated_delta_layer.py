@@ -19,13 +19,12 @@ class NativeGatedDeltaNet(TorchGatedDeltaNet):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         sizes = self.head_k_dim, self.head_v_dim, self.conv_kernel_size
-        objection = _objection(sizes)
         self.choice = choose(
             "gated delta nets",
-            ("native", "plain torch"),
-            {"native": objection}.get,
-            # Plain torch is the reference, so it has nothing to be checked against.
-            None if objection else lambda _: _failure(sizes),
+            ["native"],
+            lambda _: _objection(sizes),
+            lambda _: _failure(sizes),
+            reference="plain torch",
         )
 
     @property
@@ -58,11 +57,7 @@ def _objection(sizes: tuple[int, int, int]) -> str | None:
         return "cannot be traced by torch.compile"
     if is_conv_state_dim_first():
         return "reads windows whose channels are side by side"
-    if reason := gated_delta.objection(*sizes):
-        return reason
-    if failure := _failure(sizes):
-        return f"is wrong on this device ({failure})"
-    return None
+    return gated_delta.objection(*sizes)
 
 
 @cache

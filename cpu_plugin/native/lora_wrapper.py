@@ -42,13 +42,12 @@ class NativePunicaWrapper(TorchPunicaWrapper):
 
 @cache
 def is_chosen() -> bool:
-    def objection(name: str) -> str | None:
-        if name != "native":
-            return None
-        if why := why_not(lambda: library.load().apply_adapters):
-            return why
-        results = (run_check(lora_check(dtype)) for dtype in TYPES)
-        failure = next((result.reason for result in results if result.reason), None)
-        return failure and f"is wrong on this device ({failure})"
+    def objection(_: str) -> str | None:
+        return why_not(lambda: library.load().apply_adapters)
 
-    return choose("LoRA", ("native", "plain torch"), objection).kernel == "native"
+    def check(_: str) -> str | None:
+        results = (run_check(lora_check(dtype)) for dtype in TYPES)
+        return next((result.reason for result in results if result.reason), None)
+
+    choice = choose("LoRA", ["native"], objection, check, reference="plain torch")
+    return choice.kernel == "native"

@@ -61,11 +61,15 @@ def addition(a: object, b: object, out: torch.Tensor) -> CCall | None:
 
 @cache
 def _library() -> CDLL | None:
-    source = Path(__file__).with_name("runs.c")
-    if why := why_not(partial(built, source)):
+    if why := why_not(_load):
         logger.info("Replay makes each call from Python, since its C part %s.", why)
         return None
-    library = CDLL(str(built(source)))
+    return _load()
+
+
+@cache
+def _load() -> CDLL:
+    library = CDLL(str(built(Path(__file__).with_name("runs.c"))))
     library.run.argtypes = c_char_p, c_int64
     library.add.argtypes, library.add.restype = (*[c_void_p] * 3, c_int64, c_int), None
     return library

@@ -8,7 +8,7 @@ import torch
 from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_default_torch_dtype
 
-from platform_plugins.kernel_choice import Choice, choose
+from platform_plugins.kernel_choice import Choice, Objection, choose
 from platform_plugins.kernels.conformance import check_attention
 from platform_plugins.kernels.conformance.attention import Implementation
 from platform_plugins.kernels.conformance.attention_cases import LOAD_CASES, Case
@@ -21,13 +21,14 @@ def choose_checked(
     *kernels: Implementation,
     objections: Mapping[str, str] = {},
     cases: tuple[Case, ...] = LOAD_CASES,
+    further_check: Objection = lambda _: None,
 ) -> Choice:
     """Call it while the model is being built, when the default dtype is the model's."""
     by_name, dtype = {k.name: k for k in kernels}, torch.get_default_dtype()
 
     def check(name: str) -> str | None:
         with torch.device("cpu"), set_default_torch_dtype(torch.float32):
-            return _check_once(
+            return further_check(name) or _check_once(
                 by_name[name],
                 device=torch.device(current_platform.device_type),
                 dtype=dtype,

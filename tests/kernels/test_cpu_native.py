@@ -1,7 +1,5 @@
 """The CPU's attention, small layers and row scan in C, for each width of vector."""
 
-from itertools import pairwise
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -197,10 +195,8 @@ def test_an_encoders_tokens_see_their_whole_request_and_no_other(dtype, num_kv_h
     value[4:9], output = torch.nan, torch.zeros_like(query)
     step = AttentionStep(113, starts, [], torch.empty(0), torch.empty(0), True)
     attention.attend_to_whole_requests(query, key, value, step, output, 0.3)
-    for start, end in pairwise([0, *starts[2:]]):
-        heads = (x[start:end].double().transpose(0, 1) for x in (query, key, value))
-        exact = F.scaled_dot_product_attention(*heads, scale=0.3, enable_gqa=True)
-        compare(output[start:end].double(), exact.transpose(0, 1), TOLERANCES[dtype])
+    exact = conformance.encoder_reference(query, key, value, starts, 0.3)
+    compare(output.double(), exact, TOLERANCES[dtype])
 
 
 def test_the_encoders_check_rejects_a_causal_mask(monkeypatch):

@@ -5,6 +5,7 @@ run, which has more rows than requests.
 """
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -23,13 +24,12 @@ class TorchPunicaWrapper(PunicaWrapperCPU):
         self,
         mapping: LoRAMapping,
         lora_index_to_id: list[int | None],
-        max_loras: int,
         *args: Any,
         **kwargs: Any,
     ) -> None:
-        update = self._update_base_metadata
-        takes_size = "vocab_size" in update.__code__.co_varnames  # before vLLM 0.36
-        update(mapping, lora_index_to_id, max_loras, *(args if takes_size else ()))
+        # For a prefill, vLLM waits for the device to plan kernels that we do not use.
+        as_decoding = replace(mapping, is_prefill=False)
+        super().update_metadata(as_decoding, lora_index_to_id, *args, **kwargs)
         used = {*mapping.index_mapping, *mapping.prompt_mapping}
         self._active = [
             slot for slot, id_ in enumerate(lora_index_to_id) if id_ in used
