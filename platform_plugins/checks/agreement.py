@@ -31,6 +31,9 @@ REPEATS, _TRIES = 3, 5
 _MOST_VOID_TRIES, _FEWEST_COMPARED = 10, 3
 _MOST_ROUNDS = 3
 TIMES_NOISE = 5
+# On SmolLM2, a float8 cache's gap after a hit is up to 8 times decoding's, and a wrong
+# block's 60 times or more.
+_TIMES_DECODING = 20
 # Word salad has a gap of 3 nats a token and more, which a limit past this may hide.
 COARSEST_LIMIT = 2.0
 # A greedy token is the likeliest of its own row, but for ties.
@@ -80,6 +83,9 @@ class Trial:
         return None
 
     def is_wrong_past(self, gap: float) -> bool:
+        """`gap` allows for a cache that rounds coarsely, which decoding would show."""
+        if self.symptom == "cached" and self.cached > _TIMES_DECODING * self.decoding:
+            return True
         return bool(self.failure or self.not_greedy) or self.gap > gap
 
     def __str__(self) -> str:

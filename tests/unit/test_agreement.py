@@ -76,3 +76,18 @@ def test_a_faults_size_is_that_of_its_median_trial(gaps, expected):
 
     list(run())
     assert asked == list(range(len(gaps)))
+
+
+@pytest.mark.parametrize(
+    ("cached", "decoding", "is_wrong"),
+    [
+        (0.311, 0.005, True),  # SmolLM2 after a bad hit
+        (0.18, 0.003, False),  # the same, but under the limit
+        (0.3, 0.039, False),  # as far apart as a float8 cache sets the two
+    ],
+)
+def test_a_doubtful_gap_after_a_hit_is_wrong_if_decoding_has_none(
+    cached, decoding, is_wrong
+):
+    trial = Trial(356, decoding=decoding, cached=cached, limit=0.25)
+    assert trial.is_wrong_past(0.5) == is_wrong
