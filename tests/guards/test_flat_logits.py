@@ -48,7 +48,9 @@ def test_the_end_of_an_unfinished_download(tmp_path):
     with open(model / "model.safetensors", "r+b") as file:
         file.seek(-4096, 2)
         file.write(bytes(4096))
-    assert "model.norm.weight, is all zero" in startup_error(model).splitlines()[-1]
+    # The file ends with this matrix, and then the final norm's 576 values of two bytes.
+    hole = f"{4096 - 576 * 2} bytes of model.layers.9.self_attn.v_proj.weight are zero"
+    assert hole in startup_error(model).splitlines()[-1]
 
 
 @pytest.mark.parametrize("card", [None, pytest.param("h100", marks=full)])
