@@ -11,8 +11,15 @@ from cpu_plugin.quantized import library, panels
 from cpu_plugin.quantized.rows import READABLE
 from platform_plugins.kernels.quantized.gemm import QuantizedGemm
 from platform_plugins.kernels.quantized.weight import PackedWeight
+from platform_plugins.log import get_logger
+
+logger = get_logger(__name__)
 
 _BAD_INDEX, _NO_MEMORY = 1, 2
+# A small input is rounded as coarsely as the largest one beside it, and its weight
+# multiplies that error. From about this spread on, one weight adds more to an output's
+# error than float16's rounding of a whole row does.
+_WIDEST_SPREAD = 128
 
 
 class NativeGemm(QuantizedGemm):
@@ -26,6 +33,15 @@ class NativeGemm(QuantizedGemm):
         format = panels.format_of(weight)
         packed = panels.pack(weight, library.load(format).lanes)
         self.layout = packed.layout
+        self._needs_floats = packed.scale_spread > _WIDEST_SPREAD
+        if self._needs_floats:
+            logger.info(
+                "A layer of %d x %d multiplies in floats, which is slower than in "
+                "integers: its largest scale is %.0f times a typical one.",
+                self.out_features,
+                self.in_features,
+                packed.scale_spread,
+            )
         self.register_buffer("codes", packed.codes, persistent=False)
         self.register_buffer("headers", packed.headers, persistent=False)
         # Module finds a buffer slowly, and these never move or change.
@@ -76,6 +92,8 @@ class NativeGemm(QuantizedGemm):
     ) -> torch.Tensor:
         if x.ndim != 2 or x.size(1) != self.in_features:
             raise ValueError(f"x is {tuple(x.shape)}, not (tokens, {self.in_features})")
+        if self._needs_floats:
+            x = x.float()
         # Dispatching an operator takes as long as a small layer's arithmetic.
         run = _multiply_op if torch.compiler.is_compiling() else _multiply
         return run(x, bias, expert_ids, *self._weight, self.out_features, out_dtype)

@@ -5,6 +5,7 @@ a header with its scales. A panel interleaves the words of as many rows as a vec
 lanes. Every encoding is then a few numbers in its `format`, with no C of its own.
 """
 
+import statistics
 from dataclasses import dataclass
 
 import torch
@@ -49,6 +50,8 @@ class Panels:
     codes: torch.Tensor
     """int32 [num_experts or 1, num_panels, words, lanes], and so are the headers"""
     headers: torch.Tensor
+    scale_spread: float
+    """The largest scale over a typical one"""
 
 
 def pack(weight: PackedWeight, lanes: int) -> Panels:
@@ -64,9 +67,13 @@ def pack(weight: PackedWeight, lanes: int) -> Panels:
     unit = _NARROW_UNITS.get(weight.encoding.name)
     # In slices, because unpacked codes are several times the size of the weight.
     step = max(1, _SLICE_WEIGHTS // (lanes * weight.in_features))
+    largest, medians = 0.0, []
     for index, expert in enumerate(experts):
         for start in range(0, num_panels, step):
             rows = take_apart(expert.rows(slice(start * lanes, (start + step) * lanes)))
+            if len(scales := _scale_sizes(weight, rows)):
+                largest = max(largest, scales.max().item())
+                medians.append(scales.median().item())
             for panels, words in zip((codes, headers), _words(rows), strict=True):
                 whole = F.pad(words, (0, 0, 0, -len(words) % lanes))
                 target = panels[index, start : start + step]
@@ -74,7 +81,18 @@ def pack(weight: PackedWeight, lanes: int) -> Panels:
                     whole = whole.view(unit)
                     target = target.view(unit).view(len(target), -1, lanes)
                 target.copy_(whole.unflatten(0, (-1, lanes)).mT)
-    return Panels(_layout(weight, sample), codes, headers)
+    spread = largest / statistics.median(medians) if medians else 1.0
+    return Panels(_layout(weight, sample), codes, headers, spread)
+
+
+def _scale_sizes(weight: PackedWeight, rows: Rows) -> torch.Tensor:
+    """Without those of pruned or padded groups: zero, or in MXFP4 a subnormal."""
+    if weight.encoding == NVFP4:  # its `scales` is the same for a whole row
+        scales = rows.header["steps"].data.view(torch.float8_e4m3fn)
+    else:
+        scales = rows.header["scales"].data.view(rows.scale_dtype)
+    sizes = scales.float().abs()
+    return sizes[sizes >= torch.finfo(torch.float32).tiny]
 
 
 def _as_words(data: torch.Tensor) -> torch.Tensor:

@@ -1,13 +1,15 @@
 """Each of the CPU's quantized matmuls against a float64 one."""
 
 import functools
+import math
 from dataclasses import replace
 
+import gguf
 import pytest
 import torch
 
 from cpu_plugin import HARDWARE
-from cpu_plugin.quantized import library, panels
+from cpu_plugin.quantized import library, native, panels
 from cpu_plugin.quantized.native import NativeGemm
 from cpu_plugin.quantized.rows import READABLE
 from platform_plugins.kernels.quantized import portable
@@ -267,6 +269,38 @@ def test_inputs_are_rounded_more_finely_than_float16_does(
     output = NativeGemm(weight, dtype)(x, out_dtype=torch.float32)
     error = (output - x.double() @ matrix.T).norm() / size
     assert error < ((real.half() - real).double() @ matrix.T).norm()
+
+
+@pytest.mark.parametrize("name", ["Q4_0", "Q5_0", "Q8_0", "MXFP4"])
+@pytest.mark.parametrize("num_tokens", [1, 9])
+@pytest.mark.parametrize("rows", [slice(40, 41), slice(None)], ids=["one", "all"])
+def test_huge_weights_read_small_inputs_exactly(name, num_tokens, rows, monkeypatch):
+    weight = random_weight(name, 83, 512, seed=0)
+    matrix = dequantize(weight)
+    # A quantizer leaves nothing but the huge weight in its group.
+    matrix[rows, :32] = 0
+    matrix[rows, 0] = 500
+    blocks = gguf.quantize(matrix.numpy(), gguf.GGMLQuantizationType[name])
+    weight = replace(weight, data=torch.from_numpy(blocks))
+    x = activations(num_tokens, 512)
+    x[:, 0] *= 2**-12
+    exact = x.double() @ dequantize(weight).double().T
+
+    def error():
+        output = NativeGemm(weight, x.dtype)(x, out_dtype=torch.float32)
+        return (output - exact)[:, 40].norm() / exact[:, 40].norm()
+
+    assert error() < 2**-11
+    if library.load(panels.format_of(weight)).lanes > 4:  # or it never rounds
+        monkeypatch.setattr(native, "_WIDEST_SPREAD", math.inf)
+        assert error() > 2**-11
+
+
+@pytest.mark.parametrize("name", READABLE)
+def test_only_uneven_scales_count_as_a_spread(name):
+    weight = random_weight(name, 83, 512, seed=0, group_size=32)
+    weight.data[20:] = 0  # padding
+    assert 1 <= panels.pack(weight, 8).scale_spread < 10
 
 
 @pytest.mark.parametrize("name", ["Q4_0", "Q8_0", "IQ4_NL", "int8"])

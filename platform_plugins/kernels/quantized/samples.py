@@ -92,7 +92,9 @@ def random_weight(
         scales = around(_TYPICAL_WEIGHT / 100, in_features // group_size)
         return PackedWeight(encoding, codes, scales.to(scale_dtype))
     if encoding == NVFP4:
-        blocks[..., 0] = whole(0, 127, num_blocks)
+        # Every exponent occurs, but most are near the top, as a quantizer leaves them.
+        blocks[..., 0] = whole(96, 127, num_blocks)
+        blocks[..., ::3, 0] = whole(0, 127, num_blocks)[..., ::3]
         scales = around(_TYPICAL_WEIGHT / 300, 1)
         return PackedWeight(encoding, blocks.flatten(-2), scales)
 
