@@ -4,6 +4,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from platform_plugins.folders.turns import unlisted_turn_end
+from tests.support.commands import run
 from tests.support.folders import POINTER, copy_of, edit_json, last_line
 from tests.support.gguf_converter import llama_cpp_source
 from tests.support.machines import full
@@ -35,6 +36,27 @@ def test_an_embedder_with_no_vocabulary(tmp_path):
 )
 def test_a_generator_with_no_vocabulary(tmp_path, missing, words):
     assert words in last_line(copy_of(SMOLLM2, tmp_path / "m", missing))
+
+
+BY_HAND = """
+import sys
+from vllm import LLMEngine
+from vllm.config import ModelConfig, VllmConfig
+from vllm.plugins import load_general_plugins
+
+load_general_plugins()
+config = VllmConfig(model_config=ModelConfig(sys.argv[1]))
+print("The config is built")
+LLMEngine.from_vllm_config(config)
+"""
+
+
+@full
+def test_a_config_needs_no_vocabulary_until_it_has_an_engine(tmp_path):
+    model = copy_of(MINILM, tmp_path / "m", ["tokenizer.json", "vocab.txt"])
+    result = run("python", "-c", BY_HAND, model, VLLM_ENABLE_V1_MULTIPROCESSING=0)
+    assert "The config is built" in result.stdout
+    assert "lacks tokenizer.json or vocab.txt" in result.stderr
 
 
 @full

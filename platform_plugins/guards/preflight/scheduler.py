@@ -45,6 +45,7 @@ class PreflightScheduler(SchedulerPart):
 
     def before_serving(self, engine: EngineCore) -> None:
         notes = notes_of(self.config)
+        notes.check_tokenizer()  # for a config that no EngineArgs made
         self._turn_end = notes.turn_end
         if notes.num_findings:
             self.dispatcher.count(FINDINGS, amount=notes.num_findings)

@@ -36,6 +36,12 @@ class FolderNotes:
 
     num_findings: int = 0
     turn_end: TurnEnd | None = None
+    tokenizer_refusal: str | None = None
+    """It waits for an engine, since a program may build a config and read no text."""
+
+    def check_tokenizer(self) -> None:
+        if self.tokenizer_refusal:
+            raise CheckpointError(self.tokenizer_refusal)
 
 
 def notes_of(config: VllmConfig) -> FolderNotes:
@@ -70,6 +76,13 @@ class PreflightSetup(SetupPart):
                     "base model, with --enable-lora --lora-modules NAME=FOLDER."
                 ) from error
 
+        @patch(EngineArgs, "create_engine_config")
+        def refuse_before_loading(stock: Stock, *args: Any, **kwargs: Any) -> Any:
+            config = stock(*args, **kwargs)
+            if notes := getattr(config.device_config, _NOTES, None):
+                notes.check_tokenizer()
+            return config
+
     def check_config(self, config: VllmConfig) -> None:
         options, model = options_of(config), config.model_config
         if not options.runs("preflight") or config.load_config.load_format == "dummy":
@@ -79,17 +92,25 @@ class PreflightSetup(SetupPart):
             faults += refused_settings(model)
         with harmless():
             faults += [] if reliance.broken("pooling") else pooling.faults(model)
-        with harmless():
-            tokenizer = _load_tokenizer(model)
-            if not isinstance(tokenizer, PreTrainedTokenizerBase):
-                pass  # it has none, or one with rules of its own
-            elif fault := vocabulary.why_empty(tokenizer, model.tokenizer):
-                faults.append(fault)
-            elif model.runner_type == "generate":
-                self._check_turn_end(config, tokenizer)
         for fault in faults:
             refuse_or_warn(options, fault)
         notes_of(config).num_findings += len(faults)
+        try:
+            with harmless():
+                self._check_tokenizer(config)
+        except CheckpointError as refusal:
+            notes_of(config).tokenizer_refusal = str(refusal)
+
+    def _check_tokenizer(self, config: VllmConfig) -> None:
+        model = config.model_config
+        tokenizer = _load_tokenizer(model)
+        if not isinstance(tokenizer, PreTrainedTokenizerBase):
+            return  # it has none, or one with rules of its own
+        if fault := vocabulary.why_empty(tokenizer, model.tokenizer):
+            refuse_or_warn(options_of(config), fault)
+            notes_of(config).num_findings += 1
+        elif model.runner_type == "generate":
+            self._check_turn_end(config, tokenizer)
 
     def _check_turn_end(self, config: VllmConfig, tokenizer: Any) -> None:
         from jinja2 import TemplateError
