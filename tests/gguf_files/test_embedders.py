@@ -1,7 +1,6 @@
 """A GGUF embedder's vectors are llama.cpp's."""
 
-import json
-
+import numpy as np
 import pytest
 import torch
 from gguf import Keys, PoolingType
@@ -43,8 +42,11 @@ def embedder(folder, family, pooling, preset, **changes):
 def test_vectors(env, tmp_path, family, pooling, preset, is_causal, flags):
     causal = {Keys.Attention.CAUSAL: is_causal}
     path = embedder(tmp_path, family, pooling, preset, **causal)
-    arguments = ("--model", path, "--prompt", TEXT, "--embd-output-format", "array")
-    (wanted,) = torch.tensor(json.loads(llama_cpp("llama-embedding", *arguments)))
+    # llama-embedding prints through a log that loses text on a busy machine.
+    output = ("--embedding", "--save-logits", "--logits-output-dir", tmp_path)
+    llama_cpp("llama-debug", "--model", path, "--prompt", TEXT, *output)
+    saved = tmp_path / f"llamacpp-{path.stem}-embeddings.bin"
+    wanted = torch.tensor(np.fromfile(saved, np.float32))
     with Server(path, *SMALL, *flags, env=env) as server:
         (item,) = server.post("/v1/embeddings", input=TEXT).json()["data"]
     # llama.cpp rounds its activations to 8 bits. Another mode is about 1 away.
