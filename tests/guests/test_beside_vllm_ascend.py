@@ -1,5 +1,7 @@
 """`vllm serve` on the simulator, under vllm-ascend with its defaults."""
 
+from functools import partial
+
 import pytest
 
 from tests.cards.test_ascend import HALF, LONG_PROMPT, wide_heads
@@ -42,10 +44,15 @@ def check(server, reference=None, prompts=PROMPTS, tolerance=None):
         assert_greedy(reference or server.model, choice, "float16", tolerance)
 
 
-def check_in_graphs(server, *arguments, **options):
-    used = counts_during(server, lambda: check(server, *arguments, **options))
-    assert used["replays"] >= 3
-    assert not used["captures"]
+def check_in_graphs(server, reference=None, prompts=PROMPTS, tolerance=None):
+    # A random model's reply is a suspect, and the prefill that verifies it can share
+    # a neighbour's step. So only alone is each of the three decoding steps a replay.
+    for batch, replays in ((prompts, 2), (prompts[-1:], 3)):
+        used = counts_during(
+            server, partial(check, server, reference, batch, tolerance)
+        )
+        assert used["replays"] >= replays
+        assert not used["captures"]
 
 
 def rare_stream(checkpoints):
