@@ -48,12 +48,11 @@ def test_none_newly_fails(source, tmp_path, name):
     suite = SUITES[name]
     # Some tests use GPT-2's tokens, which are too many for Triton's interpreter.
     hub = write_hub(tmp_path / "hub", VOCAB_SIZE if suite.starts_servers else 50257)
-    paths = suite.paths(source)
-    ours = run_tests(source, paths, hub, tmp_path / "ours", plugins=True)
+    ours = run_tests(source, suite, hub, tmp_path / "ours", plugins=True)
     passed = passed_in(ours)
     # A few run again, or a run in which nothing can pass would excuse every failure.
     stock = run_tests(
-        source, paths, hub, tmp_path / "stock", plugins=False, without=passed[5:]
+        source, suite, hub, tmp_path / "stock", plugins=False, without=passed[5:]
     )
     assert passed_in(stock)
 

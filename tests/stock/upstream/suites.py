@@ -83,7 +83,7 @@ def fetch_tests(folder):
     return folder / package.name.removesuffix(".tar.gz")
 
 
-def run_tests(source, paths, hub, folder, plugins, without=()):
+def run_tests(source, suite, hub, folder, plugins, without=()):
     """For each test, its outcome and the end of any traceback."""
     (programs := folder / "bin").mkdir(parents=True)
     (folder / "without.json").write_text(json.dumps(list(without)))
@@ -111,9 +111,13 @@ def run_tests(source, paths, hub, folder, plugins, without=()):
     options += ["-p", "on_a_simulated_card", "-p", "no:cacheprovider"]
     options += ["--basetemp", folder / "tmp", "--durations=25"]
     options += ["-k", f"not ({' or '.join(_TOO_SLOW + _START_ANOTHER_SERVER)})"]
+    if suite.starts_servers:
+        # A simulated server can take a minute to start, and vLLM's fixture has its own
+        # deadline for that.
+        options += ["-o", "timeout_func_only=true"]
     with open(folder / "log", "w") as log:
         subprocess.run(
-            [Path(sys.executable).with_name("pytest"), *options, *paths],
+            [Path(sys.executable).with_name("pytest"), *options, *suite.paths(source)],
             cwd=source,
             env=env,
             stdout=log,
