@@ -39,20 +39,24 @@ def serve(model, *flags):
     return Server(model, *HALF, *SIZES, memory, *SPOILING, *flags, card=guest.CARD)
 
 
-def check(server, reference=None, prompts=PROMPTS, tolerance=None):
-    for choice in server.complete_together(prompts, 4, logprobs=0, ignore_eos=True):
+def check(server, reference=None, prompts=PROMPTS, tolerance=None, length=4):
+    choices = server.complete_together(prompts, length, logprobs=0, ignore_eos=True)
+    for choice in choices:
         assert_greedy(reference or server.model, choice, "float16", tolerance)
 
 
 def check_in_graphs(server, reference=None, prompts=PROMPTS, tolerance=None):
-    # A random model's reply is a suspect, and the prefill that verifies it can share
-    # a neighbour's step. So only alone is each of the three decoding steps a replay.
-    for batch, replays in ((prompts, 2), (prompts[-1:], 3)):
-        used = counts_during(
-            server, partial(check, server, reference, batch, tolerance)
-        )
-        assert used["replays"] >= replays
-        assert not used["captures"]
+    """Every step that only decodes is a replay. How many there are depends on when the
+    prompts arrive, and on the prefills that verify a random model's replies."""
+    server.probe("start_recording_replays")
+    # Long enough to decode together, though they arrive some steps apart.
+    answer = partial(check, server, reference, prompts, tolerance, length=8)
+    assert not counts_during(server, answer)["captures"]
+    (steps,) = server.probe("stop_recording_replays")
+    decoding = [step for step in steps if set(step["tokens"]) == {1}]
+    assert len(decoding) >= 3, steps
+    assert any(len(step["tokens"]) > 1 for step in decoding), steps
+    assert all(step["replays"] for step in decoding), steps
 
 
 def rare_stream(checkpoints):
