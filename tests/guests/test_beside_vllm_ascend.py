@@ -4,8 +4,8 @@ from functools import partial
 
 import pytest
 
-from tests.cards.test_ascend import HALF, LONG_PROMPT, wide_heads
-from tests.cards.test_defaults import counts_during, wait_for_full_speed
+from tests.cards.test_ascend import HALF, LONG_PROMPT, steps_of, wide_heads
+from tests.cards.test_defaults import wait_for_full_speed
 from tests.guards.test_watch import assert_caught, beside_a_neighbour
 from tests.support import overflows
 from tests.support.gguf_models import GgufFiles
@@ -48,15 +48,16 @@ def check(server, reference=None, prompts=PROMPTS, tolerance=None, length=4):
 def check_in_graphs(server, reference=None, prompts=PROMPTS, tolerance=None):
     """Every step that only decodes is a replay. How many there are depends on when the
     prompts arrive, and on the prefills that verify a random model's replies."""
-    server.probe("start_recording_replays")
-    # Long enough to decode together, though they arrive some steps apart.
-    answer = partial(check, server, reference, prompts, tolerance, length=8)
-    assert not counts_during(server, answer)["captures"]
-    (steps,) = server.probe("stop_recording_replays")
-    decoding = [step for step in steps if set(step["tokens"]) == {1}]
-    assert len(decoding) >= 3, steps
-    assert any(len(step["tokens"]) > 1 for step in decoding), steps
-    assert all(step["replays"] for step in decoding), steps
+    (before,) = server.probe("count_graphs")
+    for batch in (prompts, prompts[-1:]):
+        # Long enough to decode together, though they arrive some steps apart.
+        answer = partial(check, server, reference, batch, tolerance, length=8)
+        steps = steps_of(server, answer)
+        decoding = [step for step in steps if step["tokens"] == step["requests"]]
+        assert len(decoding) >= 3, steps
+        assert len(batch) == 1 or any(step["requests"] > 1 for step in decoding), steps
+        assert all(step["replays"] for step in decoding), steps
+    assert server.probe("count_graphs")[0]["captures"] == before["captures"]
 
 
 def rare_stream(checkpoints):

@@ -36,25 +36,6 @@ class Probe(Faults):
         """Captures, replays and Inductor's kernels so far."""
         return dict(counts)
 
-    def probe_start_recording_replays(self):
-        """Each step's tokens for each request, and how many graphs it replays."""
-        self._steps = []
-        execute_model = self.model_runner.execute_model
-
-        def recorded(scheduled, *args, **kwargs):
-            before = counts["replays"]
-            result = execute_model(scheduled, *args, **kwargs)
-            if tokens := list(scheduled.num_scheduled_tokens.values()):
-                replays = counts["replays"] - before
-                self._steps.append({"tokens": tokens, "replays": replays})
-            return result
-
-        self.model_runner.execute_model = recorded
-
-    def probe_stop_recording_replays(self):
-        del self.model_runner.execute_model
-        return self._steps
-
     def probe_count_live_graphs(self):
         from tests.support.cards.graphs import alive
 
@@ -169,7 +150,8 @@ class Probe(Faults):
         def counted(scheduled, *args, **kwargs):
             if self._steps:
                 self._steps[-1] |= launches
-            self._steps.append({"tokens": scheduled.total_num_scheduled_tokens})
+            tokens = scheduled.num_scheduled_tokens.values()
+            self._steps.append({"tokens": sum(tokens), "requests": len(tokens)})
             launches.clear()
             return execute_model(scheduled, *args, **kwargs)
 

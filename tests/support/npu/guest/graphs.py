@@ -12,6 +12,7 @@ import torch_npu
 
 from tests.support.cards import graphs
 from tests.support.cards.counting import counts
+from tests.support.npu import counts as launches
 from tests.support.npu import hccl, strictness
 from tests.support.npu.operators import require
 
@@ -31,6 +32,7 @@ class NPUGraph(graphs.Graph):
     def replay(self):
         require(not _launched, "an earlier replay still waits for its event")
         counts["replays"] += 1
+        launches["replays"] += 1
         _launched.extend(self.kernels)
         _run_launched()
 
